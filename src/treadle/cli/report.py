@@ -1,0 +1,112 @@
+"""Results in words, for a terminal."""
+
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from textwrap import indent
+
+from treadle.cli.console import out, plain
+from treadle.core.types import EpisodeRecord, Evaluation
+from treadle.store.audit import Audit
+from treadle.store.reader import read_run
+from treadle.store.status import Status, read_status
+
+_COLUMNS = {
+    "reward": "reward {:.2f}",
+    "loss": "loss {:+.3f}",
+    "entropy": "entropy {:.2f}",
+    "grad_norm": "grad {:.2f}",
+    "logprob_gap": "gap {:.0e}",
+}
+
+
+def step_line(number: int, metrics: Mapping[str, float]) -> str:
+    columns = [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+    total = sum(value for name, value in metrics.items() if name.startswith("time/"))
+    rollout = metrics["time/rollout"]
+    seconds = f"rollout {rollout:.1f}s  learn {total - rollout:.1f}s"
+    return "  ".join([f"step {number:>3}", *columns, seconds])
+
+
+def held_out_line(result: Evaluation) -> str:
+    low, high = result.interval
+    when = "the checkpoint" if result.step is None else f"step {result.step}"
+    failed = f"; {result.failed} failed episodes not counted" if result.failed else ""
+    return (
+        f"held-out at {when}: {result.pass_rate:.0%} of {result.tasks} tasks "
+        f"(95% interval {low:.0%} to {high:.0%}){failed}"
+    )
+
+
+def evaluation(result: Evaluation) -> None:
+    out.print(held_out_line(result))
+    out.print("  ".join(f"pass@{k} {rate:.0%}" for k, rate in result.pass_at_k.items()))
+    for name, value in result.metrics.items():
+        out.print(plain(f"{name}: {value:.3g}"), style="dim")
+
+
+def trained(folder: Path) -> None:
+    run = read_status(folder)
+    weights = f" The weights are in {run.checkpoint}" if run.checkpoint else ""
+    out.print(plain(f"Finished at step {run.step}.{weights}"))
+
+
+def status(run: Status) -> None:
+    out.print(plain(f"{run.model}, step {run.step}{', finished' if run.finished else ''}"))
+    for step in run.steps[-5:]:
+        out.print(step_line(step.step, step.metrics))
+    for result in run.evals:
+        out.print(held_out_line(result))
+    out.print(f"episodes: {_counts(run.episodes)}")
+    for cause, times in islice(run.failures.items(), 5):
+        out.print(plain(f"  {times} failed: {cause}"))
+    out.print(f"groups: {_counts(run.groups)}")
+    for reason, times in run.skipped.items():
+        out.print(f"  {times} skipped: {reason}")
+    if run.checkpoint:
+        out.print(plain(f"checkpoint: {run.checkpoint}"))
+
+
+def audit(result: Audit) -> None:
+    for name in ("episodes", "groups", "steps"):
+        out.print(plain(f"{name}: {_counts(getattr(result, name))}"))
+    for problem in result.problems:
+        out.print(plain(f"problem: {problem}"), style="red")
+    out.print("The audit passes." if result.ok else "The audit fails.", style="bold")
+
+
+def then_and_now(folder: Path) -> None:
+    """The first and last held-out rates, and one task that shows the difference."""
+    with read_run(folder) as run:
+        results = [result for result in run.evaluations() if result.step is not None]
+        if len(results) < 2:
+            return
+        first, last = results[0], results[-1]
+        then, now = (
+            {e.task: e.record for e in run.evaluation_episodes(result.id) if not e.record.failure}
+            for result in (first, last)
+        )
+        prompts = run.prompts()
+    out.print(
+        f"\nHeld-out pass rate on {last.tasks} tasks: {first.pass_rate:.0%} before, "
+        f"{last.pass_rate:.0%} after {last.step} steps.",
+        style="bold",
+    )
+    if both := [task for task in then if task and task in now]:
+        task = max(both, key=lambda task: now[task].passed - then[task].passed)
+        out.print(plain(f"\nOne of them: {prompts[task]}"))
+        _attempt("Before", then[task])
+        _attempt("After", now[task])
+
+
+def _attempt(title: str, record: EpisodeRecord) -> None:
+    verdict, style = ("passed", "green") if record.passed else ("did not pass", "red")
+    out.print(f"\n{title} ({verdict}):", style=style)
+    for position, turn in enumerate(record.turns):
+        for message in turn.messages if position else turn.messages[-1:]:
+            mark = "  > " if message["role"] == "assistant" else "    "
+            out.print(indent(plain(message["content"].strip() or "(nothing)"), mark))
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {state}" for state, n in counts.items() if n) or "none"

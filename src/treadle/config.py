@@ -1,0 +1,138 @@
+"""The run config: every package's settings in one, read from YAML and `--set`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import Field, ValidationError
+
+from treadle.agents.command import AgentSettings
+from treadle.core import yamlfile
+from treadle.core.errors import ConfigError
+from treadle.core.files import read_text
+from treadle.core.plugins import hint
+from treadle.core.settings import LocalPath, ModelName, Origins, Settings
+from treadle.engines.base import EngineSettings
+from treadle.envs.base import EnvSettings
+from treadle.gateway.session import SamplingSettings
+from treadle.rollout.evaluation import EvalSettings
+from treadle.rollout.scheduler import RolloutSettings
+from treadle.sandbox.base import SandboxSettings
+from treadle.train.settings import TrainSettings
+
+DEMO = Path(__file__).with_name("demo.yaml")
+
+RESUMABLE = (
+    *("engine.", "rollout.", "sandbox.", "eval.every", "eval.samples", "eval.temperature"),
+    *("train.steps", "train.learning_rate", "train.tokens_per_pass", "train.max_staleness"),
+    *("train.max_skipped_groups", "train.checkpoint_every", "train.keep_checkpoints"),
+)
+"""The keys, and sections, that may differ when a run is resumed."""
+
+
+class Config(Settings):
+    model: ModelName
+    """A Hugging Face name, or a folder."""
+    start_from: LocalPath | None = None
+    """A checkpoint of that model to start from. `--from` sets it."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the generated tasks, the held-out split, the task order and all sampling."""
+    env: EnvSettings = EnvSettings()
+    agent: AgentSettings = AgentSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    engine: EngineSettings = EngineSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+
+    def to_data(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_data(), sort_keys=False, allow_unicode=True, width=100)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """A path in the file is relative to the file; one in an override, to the working folder."""
+    data = yamlfile.parse(read_text(path, ConfigError), str(path))
+    if not isinstance(data, dict | None):
+        raise ConfigError(f"{path} must hold keys and values, such as `model: NAME`")
+    data, typed = data or {}, set()
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not key or not equals:
+            raise ConfigError(f"--set {override}: expected key=value, such as train.steps=10")
+        value = yamlfile.parse(text, f"--set {key}")
+        typed |= set(_strings(value))
+        data = _assign(data, key.split(".", 2 if key.startswith("sandbox.mounts") else -1), value)
+    try:
+        return Config.model_validate(data, context=Origins(path.parent, frozenset(typed)))
+    except ValidationError as error:
+        problems = "; ".join(_explain(problem) for problem in error.errors()[:5])
+        raise ConfigError(f"{path}: {problems}") from None
+
+
+def check_resumable(stored: Mapping[str, Any], config: Config, run: Path) -> None:
+    """Names the changed keys that would make the rest of a run a different experiment."""
+    old, new = (dict(_flatten(data)) for data in (stored, config.to_data()))
+    defaults = dict(_flatten(Config.model_construct(model="").to_data()))
+    changes = []
+    for key in {**old, **new}:
+        # A key that the stored config lacks came with a later release, so it was at its default.
+        before, now = (values.get(key, defaults.get(key)) for values in (old, new))
+        if before != now and not key.startswith(RESUMABLE):
+            changes.append(f"{key} was {before!r:.60} and is now {now!r:.60}")
+    if changes:
+        raise ConfigError(
+            f"{run} cannot be resumed with this config: {'; '.join(changes)}. Undo that, or give "
+            "--run a new folder (--from starts it from a checkpoint)"
+        )
+
+
+def known_keys(kind: type[Settings] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield prefix + name
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, Settings):
+                yield from known_keys(inner, f"{prefix}{name}.")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        keys = list(known_keys())
+        misplaced = [known for known in keys if known.endswith(f".{problem['loc'][-1]}")]
+        advice = f"; did you mean {' or '.join(misplaced)}?" if misplaced else hint(key, keys)
+        return f"unknown key {key}{advice}"
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "model_type":
+        return f"{key} must hold keys and values, not {problem['input']!r:.60}"
+    rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+    return f"{key}: {rule}, not {problem['input']!r:.60}"
+
+
+def _assign(data: Any, path: Sequence[str], value: Any) -> Any:
+    """A copy, because YAML's aliases let two keys share one mapping."""
+    if not path:
+        return value
+    section = data if isinstance(data, dict) else {}
+    return {**section, path[0]: _assign(section.get(path[0]), path[1:], value)}
+
+
+def _flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, "unset" if value is None else value
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for inner in value.values():
+            yield from _strings(inner)
+    else:
+        yield str(value)

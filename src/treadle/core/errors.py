@@ -1,0 +1,43 @@
+"""Errors, named after the boundary that failed. Each message is written for the user."""
+
+
+class TreadleError(Exception):
+    """A failure that one short message explains."""
+
+
+class ConfigError(TreadleError):
+    """The config, or a file that it names, cannot be used."""
+
+
+class TaskError(TreadleError):
+    """One task is broken."""
+
+
+class ModelError(TreadleError):
+    """The model, its chat template or a checkpoint cannot be used."""
+
+
+class EngineError(TreadleError):
+    """The engine could not sample."""
+
+
+class SandboxError(TreadleError):
+    """A sandbox or its image could not be set up."""
+
+
+class GraderError(TreadleError):
+    """The grader gave no usable verdict."""
+
+
+class RunError(TreadleError):
+    """The run folder cannot be used, or the run cannot go on."""
+
+
+class ContextOverflow(TreadleError):
+    """The conversation leaves no room for another reply."""
+
+
+def describe(error: BaseException) -> str:
+    """One line that says what went wrong, for errors from code that is not ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

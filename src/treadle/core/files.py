@@ -1,0 +1,19 @@
+"""Reading the files that users bring."""
+
+from pathlib import Path
+
+from treadle.core.errors import TreadleError
+
+
+def read_text(path: Path, error: type[TreadleError], limit_mb: int = 1) -> str:
+    """UTF-8 text, without its BOM or carriage returns. Raises `error`, naming the file."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read((limit_mb << 20) + 1)
+    except OSError as cause:
+        raise error(f"{path}: {cause.strerror}") from cause
+    except UnicodeDecodeError as cause:
+        raise error(f"{path} is not UTF-8 text; save it as UTF-8") from cause
+    if len(text) > limit_mb << 20:
+        raise error(f"{path} is larger than the limit of {limit_mb} MiB")
+    return text

@@ -1,0 +1,81 @@
+"""What the settings classes of all packages have in common."""
+
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if value is None and isinstance(kind, type) and issubclass(kind, Settings):
+            return {}  # A section whose lines are all commented out.
+        if isinstance(value, bool) and kind is not bool:
+            raise ValueError("should be something other than true or false")
+        return value
+
+
+class Origins(NamedTuple):
+    """Where a config's relative paths start from."""
+
+    folder: Path
+    """The folder of the config file."""
+    typed: frozenset[str]
+    """Values from the command line, which are relative to the working folder."""
+
+
+def _anchor(path: str, value: str, info: ValidationInfo) -> Path:
+    origins: Origins | None = info.context
+    folder = origins.folder if origins and value not in origins.typed else Path()
+    try:
+        return (folder / Path(path).expanduser()).resolve()
+    except RuntimeError as error:
+        raise ValueError("should be a path that can be resolved") from error
+
+
+def _anchor_path(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str | int | Path) or value == "":
+        raise ValueError("should be a path")
+    return _anchor(str(value), str(value), info)
+
+
+def _anchor_code(name: str, info: ValidationInfo) -> str:
+    file, colon, attribute = name.rpartition(":")
+    return f"{_anchor(file, name, info)}:{attribute}" if colon else name.lower()
+
+
+def _anchor_model(name: str, info: ValidationInfo) -> str:
+    if not name.strip():
+        raise ValueError("should be a name or a folder")
+    path = _anchor(name, name, info)
+    return str(path) if path.is_dir() or name.startswith((".", "~")) else name
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+LocalPath = Annotated[Path, BeforeValidator(_anchor_path)]
+CodeName = Annotated[str, AfterValidator(_anchor_code)]
+"""A built-in's name, or `file.py:name`."""
+ModelName = Annotated[str, AfterValidator(_anchor_model)]
+"""A Hugging Face name, or a folder."""

@@ -1,0 +1,215 @@
+"""The nouns of a run, as plain, serialisable data."""
+
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct, field
+
+Message: TypeAlias = dict[str, Any]
+"""A chat message in OpenAI's shape: `role`, `content` and whatever else the template reads."""
+
+Version: TypeAlias = int
+"""Names one set of weights within a run folder. The starting weights are 0."""
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+Split: TypeAlias = Literal["train", "eval"]
+
+
+class Task(Struct, frozen=True):
+    """One problem. `id` must be the same on every start; `data` is the environment's own."""
+
+    id: str
+    prompt: str
+    data: Any = None
+
+
+class Reward(Struct, frozen=True):
+    """A verdict with more to say than one number."""
+
+    value: float
+    parts: dict[str, float] = field(default_factory=dict)
+    """Named parts of the value, logged as metrics."""
+    passed: bool | None = None
+    """Whether the task counts as solved. By default, whether `value` is at least 1."""
+    report: str = ""
+    """The grader's own account, kept with the episode."""
+
+
+class Reply(Struct, frozen=True):
+    """What the model said in one turn."""
+
+    text: str
+    finish_reason: FinishReason
+
+    @property
+    def message(self) -> Message:
+        return {"role": "assistant", "content": self.text}
+
+
+class Turn(Struct, frozen=True):
+    """What one model call adds to its parent."""
+
+    parent: int | None
+    """The position of an earlier turn in the same session; None at a root."""
+    messages: list[Message]
+    """The messages added since the parent, ending with the reply."""
+    prompt_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float] | None
+    """One per sampled id, at `temperature`. None if the reply was scripted, not sampled."""
+    policy_version: Version
+    temperature: float
+    finish_reason: FinishReason
+    images: list[str] = field(default_factory=list)
+    """Content hashes of the images that `prompt_ids` has placeholders for."""
+
+
+class Trajectory(Struct, frozen=True):
+    """A path from a root to a leaf. The three lists have one length."""
+
+    tokens: list[int]
+    loss_mask: list[int]
+    logprobs: list[float] | None
+    """0 where the mask is 0. None if no sampler gave any."""
+    temperatures: list[float]
+    policy_version: Version
+    """The oldest version that sampled any of it."""
+
+
+def trajectories(turns: Sequence[Turn]) -> Iterator[Trajectory]:
+    """The paths through a session. A turn that several share carries loss in the first alone."""
+    parents = {turn.parent for turn in turns}
+    claimed: set[int] = set()
+    for leaf in range(len(turns)):
+        if leaf in parents:
+            continue
+        path = lineage(turns, leaf)
+        tokens: list[int] = []
+        mask: list[int] = []
+        logprobs: list[float] = []
+        temperatures: list[float] = []
+        for index in path:
+            turn = turns[index]
+            given, sampled = len(turn.prompt_ids), len(turn.sampled_ids)
+            own = index not in claimed
+            tokens += turn.prompt_ids + turn.sampled_ids
+            mask += [0] * given + [int(own)] * sampled
+            logprobs += [0.0] * given + ((own and turn.logprobs) or [0.0] * sampled)
+            temperatures += [turn.temperature] * (given + sampled)
+        claimed.update(path)
+        exact = all(turns[index].logprobs is not None for index in path)
+        oldest = min(turns[index].policy_version for index in path)
+        yield Trajectory(tokens, mask, logprobs if exact else None, temperatures, oldest)
+
+
+def lineage(turns: Sequence[Turn], index: int | None) -> list[int]:
+    """The positions of the turns from a root down to `index`."""
+    path = []
+    while index is not None:
+        path.append(index)
+        index = turns[index].parent
+    return path[::-1]
+
+
+class EpisodeState(StrEnum):
+    RUNNING = "running"
+    SCORED = "scored"
+    """It has a reward, however badly the model did."""
+    FAILED = "failed"
+    """Something other than the model went wrong. It has a reason and no reward."""
+
+
+class EpisodeRecord(Struct, frozen=True):
+    """How one attempt at a task ended: with a reward, or with the reason why there is none."""
+
+    turns: list[Turn]
+    reward: float | None = None
+    passed: bool = False
+    failure: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    report: str = ""
+
+
+class GroupState(StrEnum):
+    OPEN = "open"
+    """Its episodes are still running."""
+    READY = "ready"
+    """Complete, and waiting for a trainer."""
+    TRAINED = "trained"
+    """In the weights, through one named step."""
+    HANDED = "handed"
+    """Given to an outside trainer."""
+    SKIPPED = "skipped"
+    """Never to be trained, for a `Skip` reason."""
+    EVALUATED = "evaluated"
+    """Counted in a held-out evaluation."""
+
+
+class Skip(StrEnum):
+    NO_VARIANCE = "no variance"
+    STALE = "stale"
+    TOO_FEW = "too few episodes"
+    NONE_PASSED = "nothing to imitate"
+
+
+class Member(Struct, frozen=True):
+    """What a trainer needs of one episode."""
+
+    score: float
+    """The reward, after the environment has rescored the group."""
+    passed: bool
+    trajectories: list[Trajectory]
+
+
+class Group(Struct, frozen=True):
+    """Episodes whose scores are compared."""
+
+    id: int
+    task: str | None
+    """None if an outside program posted the group."""
+    members: list[Member]
+    policy_version: Version
+    """The oldest version that sampled any of it."""
+    exact: bool = True
+    """Whether every trained id is known to be one that the policy sampled."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """A posted group's other fields, as sent."""
+
+
+class StepState(StrEnum):
+    UNSAVED = "unsaved"
+    """In the weights in memory, but in no checkpoint yet."""
+    DONE = "done"
+    ROLLED_BACK = "rolled back"
+    """Lost with its weights."""
+
+
+class Step(Struct, frozen=True):
+    """One optimiser update."""
+
+    number: int
+    version: Version
+    """The version that it made."""
+    parent: Version
+    state: StepState
+    fingerprint: str
+    """A hash of every group in the weights so far, in order."""
+    metrics: dict[str, float]
+
+
+class Evaluation(Struct, frozen=True):
+    """How one set of weights did on the held-out tasks. Failed episodes count in no rate."""
+
+    id: int
+    step: int | None
+    """None for weights from outside the run."""
+    policy_version: Version
+    tasks: int
+    episodes: int
+    failed: int
+    pass_rate: float
+    interval: tuple[float, float]
+    """Wilson's 95% interval, with the task as the unit."""
+    pass_at_k: dict[str, float]
+    metrics: dict[str, float]

@@ -1,0 +1,34 @@
+# What `treadle demo` runs: a small model learns one-command file jobs on a CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+env:
+  kinds: [create, delete, rename, copy, move, folder]
+
+agent:
+  system_prompt: You are at a bash shell. Reply with one command and nothing else.
+  # The example shows the form of a reply. No task is solved by its command.
+  examples:
+    - task: Show the file todo.txt.
+      command: cat todo.txt
+  max_turns: 1
+
+sampling:
+  max_tokens: 24
+
+train:
+  steps: 30
+  group_size: 8
+  groups_per_step: 4
+  learning_rate: 1.0e-3
+  lora:
+    rank: 8
+    alpha: 16
+    targets: [q_proj, v_proj, o_proj, down_proj]
+  tokens_per_pass: 1024
+
+eval:
+  tasks: 64
+  every: 10
+
+sandbox:
+  command_timeout: 2

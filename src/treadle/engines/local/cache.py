@@ -1,0 +1,81 @@
+"""Cached keys and values, stored once for each distinct prefix.
+
+A node is one token after one exact prefix. So the same tree shares a group's prompt, carries a
+session from turn to turn, and merges replies for as long as they agree.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    token: int
+    slot: int
+    parent: "Node | None"
+    children: dict[int, "Node"] = field(default_factory=dict)
+    holders: int = 0
+    """Running sequences that end here."""
+
+
+class PrefixCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.root = Node(-1, -1, None)
+        self._fresh = 0
+        self._free: list[int] = []
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+        """Where finished sequences end, oldest first."""
+        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def hold(self) -> Node:
+        """Starts a sequence."""
+        self.root.holders += 1
+        return self.root
+
+    def extend(self, tip: Node, token: int) -> Node:
+        """Moves a running sequence on by one token, which is given a slot if it has none."""
+        if token not in tip.children:
+            slot = self._allocate()
+            tip.children[token] = Node(token, slot, tip)
+        child = tip.children[token]
+        tip.holders -= 1
+        child.holders += 1
+        self._idle.pop(tip, None)  # Whoever ends up below it now keeps it alive.
+        return child
+
+    def release(self, tip: Node) -> None:
+        """Ends a sequence. Its tokens stay until their room is needed."""
+        tip.holders -= 1
+        self._idle[tip] = None
+        self._idle.move_to_end(tip)
+
+    def store(
+        self, slots: Tensor, layer: object, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Writes one layer's new keys and values, and returns that layer's whole cache."""
+        if layer not in self._layers:
+            self._layers[layer] = (
+                key.new_empty(self.capacity, *key.shape[1:]),
+                value.new_empty(self.capacity, *value.shape[1:]),
+            )
+        keys, values = self._layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def drop_tensors(self) -> None:
+        """Frees the memory now; the tree's cycles would keep it until a collection."""
+        self._layers.clear()
+
+    def _allocate(self) -> int:
+        if self._fresh < self.capacity:
+            self._fresh += 1
+            return self._fresh - 1
+        while not self._free:
+            node, _ = self._idle.popitem(last=False)
+            while node.parent and not (node.children or node.holders or node in self._idle):
+                self._free.append(node.slot)
+                del node.parent.children[node.token]
+                node = node.parent
+        return self._free.pop()

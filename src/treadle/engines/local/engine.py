@@ -1,0 +1,98 @@
+"""Continuous batching: requests join and leave between any two forward passes."""
+
+import asyncio
+from collections import deque
+
+import torch
+
+from treadle.core.errors import ContextOverflow, EngineError, describe
+from treadle.core.types import Version
+from treadle.engines.base import EngineSettings, Request, Sample
+from treadle.engines.local.batch import Stream, advance
+from treadle.engines.local.cache import PrefixCache
+from treadle.engines.local.model import LocalModel
+
+
+class LocalEngine:
+    """Samples from weights that the trainer changes in place, between calls to `generate`."""
+
+    def __init__(self, model: LocalModel, settings: EngineSettings) -> None:
+        if settings.cache_mb is not None:
+            budget = settings.cache_mb << 20
+        elif model.device.type == "cuda":
+            budget = torch.cuda.mem_get_info(model.device)[0] // 2
+        else:
+            budget = 2048 << 20
+        self._model = model
+        self._max_batch = settings.max_batch
+        self._cache = PrefixCache(budget // model.cache_bytes_per_token)
+        self._waiting: deque[tuple[Request, asyncio.Future[Sample]]] = deque()
+        self._running: dict[Stream, asyncio.Future[Sample]] = {}
+        self._worker: asyncio.Task[None] | None = None
+        self._updating = asyncio.Lock()
+        self.context_length = min(model.context_length, self._cache.capacity)
+        self.policy_version: Version = 0
+        self.computed_tokens = 0
+
+    async def generate(self, request: Request) -> Sample:
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise EngineError("a request needs a prompt and room for one token")
+        if _size(request) > self.context_length:
+            raise ContextOverflow(f"{_size(request)} tokens exceed {self.context_length}")
+        result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        async with self._updating:
+            self._waiting.append((request, result))
+            if self._worker is None or self._worker.done():
+                self._worker = asyncio.create_task(self._work())
+        return await result
+
+    async def update(self, version: Version) -> None:
+        async with self._updating:
+            if self._worker is not None:
+                await asyncio.wait([self._worker])
+            self._drop_cache()
+            self.policy_version = version
+
+    async def _work(self) -> None:
+        while self._admit():
+            try:
+                self.computed_tokens += await self._model.call(
+                    advance, self._model, self._cache, list(self._running)
+                )
+            except Exception as error:
+                for result in self._running.values():
+                    if not result.done():
+                        result.set_exception(EngineError(f"sampling failed: {describe(error)}"))
+                self._running.clear()
+                self._drop_cache()  # It names tokens that were never computed.
+            self._retire()
+
+    def _admit(self) -> bool:
+        """Starts requests in order while even their worst case fits, so none is ever evicted."""
+        room = self._cache.capacity - sum(_size(stream.request) for stream in self._running)
+        while self._waiting and len(self._running) < self._max_batch:
+            request, result = self._waiting[0]
+            if _size(request) > room:
+                break
+            self._waiting.popleft()
+            if not result.cancelled():
+                room -= _size(request)
+                self._running[Stream(request, self._cache.hold())] = result
+        return bool(self._running)
+
+    def _retire(self) -> None:
+        for stream, result in list(self._running.items()):
+            if not result.done() and (reason := stream.finish_reason):
+                ids = stream.tokens[len(stream.request.prompt_ids) :]
+                result.set_result(Sample(ids, stream.logprobs, reason, self.policy_version))
+            if result.done():
+                self._cache.release(stream.tip)
+                del self._running[stream]
+
+    def _drop_cache(self) -> None:
+        self._cache.drop_tensors()
+        self._cache = PrefixCache(self._cache.capacity)
+
+
+def _size(request: Request) -> int:
+    return len(request.prompt_ids) + request.max_tokens

@@ -1,0 +1,89 @@
+"""Loads a model onto the device, in the dtype that is fast there."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from treadle.core.errors import ConfigError, ModelError, describe
+from treadle.engines.base import EngineSettings
+from treadle.engines.local import attention
+
+T = TypeVar("T")
+
+
+def pick_device(setting: str) -> torch.device:
+    if setting == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(setting)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"engine.device: this machine has no {setting}")
+    return device
+
+
+def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
+    if setting != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[setting]
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # Emulated bfloat16 is several times slower than float32.
+        features = torch.cpu.get_capabilities()
+        fast = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+    return torch.bfloat16 if fast else torch.float32
+
+
+class LocalModel:
+    """One copy of the weights, shared by the engine and the trainer."""
+
+    def __init__(self, name: str, settings: EngineSettings) -> None:
+        self.device = pick_device(settings.device)
+        self.dtype = pick_dtype(settings.dtype, self.device)
+        try:
+            module = AutoModelForCausalLM.from_pretrained(
+                name, dtype=self.dtype, attn_implementation=attention.IMPLEMENTATION
+            )
+        except Exception as error:
+            raise ModelError(f"model: cannot load {name!r}: {describe(error)}") from error
+        # Dropout stays off in training too, or the trainer's logprobs would not be the sampler's.
+        self.module: Any = module.to(self.device).eval()  # type: ignore[arg-type]
+        self.context_length: int = getattr(
+            module.config.get_text_config(), "max_position_embeddings", 1 << 20
+        )
+        stops = self.module.generation_config.eos_token_id
+        self.stop_ids = frozenset([stops] if isinstance(stops, int) else stops or [])
+        try:
+            self.cache_bytes_per_token = self._probe()
+        except Exception as error:
+            cause = error if isinstance(error, ModelError) else describe(error)
+            raise ModelError(f"model: the local engine cannot run {name!r}: {cause}") from error
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs work on the weights, one piece at a time, off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    @torch.no_grad()
+    def _probe(self) -> int:
+        """Checks that tokens meet only in attention, and measures what one adds to the cache."""
+        sizes: dict[object, int] = {}
+
+        def measure(layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            sizes[layer] = key[0].nbytes + value[0].nbytes
+            return key, value
+
+        zeros, last = self.tensor([0, 0]), self.tensor([1])
+        apart = [attention.Block(self.tensor([[0], [1]]), zeros.view(2, 1, 1))]
+        first, second = (
+            attention.forward(self.module, self.tensor([other, 7]), zeros, apart, last, measure)
+            for other in (11, 13)
+        )
+        if not sizes or not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
+            raise ModelError("it has recurrent, convolutional or linear-attention layers")
+        return sum(sizes.values())

@@ -1,0 +1,50 @@
+"""What an environment is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from treadle.agents.episode import Episode
+from treadle.core.settings import AnyCase, CodeName, LocalPath, Settings
+from treadle.core.types import EpisodeRecord, Reward, Task
+
+
+class EnvSettings(Settings):
+    name: CodeName = "terminal"
+    """`terminal`, `conversations`, or your own class as `file.py:Class`."""
+    tasks: LocalPath | None = None
+    """Where tasks are: Harbor task folders for `terminal`, a JSON Lines file for `conversations`.
+    Your own class gets it as the argument `tasks`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for your own class."""
+    generated: int | None = Field(None, ge=0, le=100_000)
+    """`terminal`: how many tasks to generate. Unset: 1024, or none if `tasks` is set."""
+    kinds: list[Annotated[str, AnyCase]] | None = Field(None, min_length=1)
+    """`terminal`: the kinds of task to generate. Unset: all."""
+    reward: Annotated[Literal["binary", "partial"], AnyCase] = "binary"
+    """`terminal`: `partial` pays the share of tests passed."""
+
+
+class Env(ABC):
+    """A source of tasks, and the way to attempt and grade one. Many attempts run at once."""
+
+    @abstractmethod
+    def tasks(self) -> Iterable[Task]:
+        """Every task. treadle holds some out for evaluation."""
+
+    @abstractmethod
+    async def run(self, task: Task, episode: Episode) -> float | Reward:
+        """Makes one attempt. An exception fails the episode, which is then retried, not scored."""
+
+    async def prepare(self, task: Task) -> None:  # noqa: B027
+        """Called for each task before any episode. Raise `TaskError` to leave the task out."""
+
+    def rescore(self, task: Task, episodes: Sequence[EpisodeRecord]) -> Sequence[float] | None:
+        """The scores to train a group's episodes on, if not their rewards."""
+        return None
+
+    def demonstrate(self, task: Task) -> Sequence[str] | None:
+        """Replies that solve the task, for `train.loss: sft` to play and imitate."""
+        return None

@@ -1,0 +1,91 @@
+"""From the config to an environment and its usable tasks."""
+
+import inspect
+import logging
+from collections import Counter
+
+from treadle.agents.command import AgentSettings
+from treadle.core import plugins
+from treadle.core.errors import ConfigError, TaskError, TreadleError
+from treadle.core.progress import Progress
+from treadle.core.types import Task
+from treadle.envs.base import Env, EnvSettings
+from treadle.envs.conversations import Conversations
+from treadle.envs.terminal.env import Terminal
+from treadle.sandbox.base import SandboxSettings
+
+log = logging.getLogger(__name__)
+
+
+def load_env(
+    settings: EnvSettings, agent: AgentSettings, sandbox: SandboxSettings, seed: int
+) -> Env:
+    built_in = {"terminal": Terminal, "conversations": Conversations}
+    kind = plugins.resolve("env.name", settings.name, built_in)
+    changed = settings.model_dump(exclude_defaults=True).keys()
+    idle = {"generated", "kinds", "reward"} if kind is not Terminal else set()
+    for key in sorted(changed & (idle | ({"options"} if settings.name in built_in else set()))):
+        log.warning("env.%s has no effect on %s", key, settings.name)
+
+    if kind is Terminal:
+        return Terminal(settings, agent, sandbox, seed)
+    if kind is Conversations:
+        if settings.tasks is None:
+            raise ConfigError("env.tasks: conversations needs a JSON Lines file")
+        return Conversations(settings.tasks)
+    if not (inspect.isclass(kind) and issubclass(kind, Env)):
+        raise ConfigError(f"env.name: {settings.name} is not a subclass of treadle.Env")
+    if not inspect.iscoroutinefunction(kind.run):
+        raise ConfigError(f"env.name: {kind.__name__}.run must be `async def`")
+    options = {**settings.options, **({"tasks": settings.tasks} if settings.tasks else {})}
+    try:
+        env: Env = kind(**options)
+    except Exception as error:
+        given = f" with {', '.join(options)}" if options else ""
+        raise ConfigError(
+            f"env.name: cannot make {kind.__name__}{given}: {plugins.locate(error)}"
+        ) from error
+    return env
+
+
+async def usable_tasks(env: Env, progress: Progress) -> list[Task]:
+    """The environment's tasks, less the broken ones, which are named."""
+    name = type(env).__name__
+    usable, broken = [], []
+    try:
+        tasks = list(env.tasks())
+        _check(name, tasks)
+        progress.begin("preparing tasks", len(tasks))
+        for task in tasks:
+            try:
+                await env.prepare(task)
+                usable.append(task)
+            except TaskError as error:
+                broken.append(f"{task.id}: {error}")
+            progress.advance()
+    except TreadleError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{name} cannot list its tasks: {plugins.locate(error)}") from error
+    if not usable:
+        more = f" (and {len(broken) - 3} more)" if len(broken) > 3 else ""
+        raise TaskError(f"no task is usable. {'; '.join(broken[:3])}{more}")
+    for problem in broken:
+        log.warning("left out %s", problem)
+    return usable
+
+
+def _check(name: str, tasks: list[Task]) -> None:
+    if not tasks:
+        raise ConfigError(f"{name} has no tasks")
+    for task in tasks:
+        if not (
+            isinstance(task, Task) and isinstance(task.id, str) and isinstance(task.prompt, str)
+        ):
+            raise ConfigError(
+                f"{name}.tasks must give treadle.Task objects with a string id and prompt, "
+                f"not {task!r:.80}"
+            )
+    [(commonest, count)] = Counter(task.id for task in tasks).most_common(1)
+    if count > 1:
+        raise ConfigError(f"{name} has {count} tasks with the id {commonest!r}")

@@ -1,0 +1,1 @@
+"""Jobs done at a shell and graded on the state that they leave."""

@@ -1,0 +1,103 @@
+"""The terminal environment: a command agent in a sandbox, then the task's tests."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from treadle.agents.command import AgentSettings, act
+from treadle.agents.episode import Episode
+from treadle.core.errors import GraderError, SandboxError, TaskError
+from treadle.core.types import Reward, Task
+from treadle.envs.base import Env, EnvSettings
+from treadle.envs.terminal import grading, harbor
+from treadle.envs.terminal.generator import generate
+from treadle.envs.terminal.job import PYTEST_FILE, Job
+from treadle.sandbox.base import Image, Sandbox, SandboxSettings, Wrecked
+from treadle.sandbox.bubblewrap import open_sandbox
+from treadle.sandbox.images import build_image, has_program
+
+
+class Terminal(Env):
+    """A task's `data` is its `Job`, or the `TaskError` that reading it gave."""
+
+    def __init__(
+        self, settings: EnvSettings, agent: AgentSettings, sandbox: SandboxSettings, seed: int
+    ) -> None:
+        self._settings = settings
+        self._agent = agent
+        self._sandbox = sandbox
+        self._seed = seed
+        self._images: dict[Path | None, Image] = {None: Image()}
+        self._proven: set[bool] = set()
+        """Whether a sandbox has started on `host` (False) and on a built image (True)."""
+
+    def tasks(self) -> Iterator[Task]:
+        root, count = self._settings.tasks, self._settings.generated
+        for folder in harbor.task_folders(root) if root else ():
+            try:
+                yield Task(folder.name, *harbor.read_task(folder))
+            except (TaskError, OSError) as error:
+                yield Task(folder.name, "", TaskError(error))
+        if count is None:
+            count = 0 if root else 1024
+        yield from generate(count, self._settings.kinds, self._seed)
+
+    async def prepare(self, task: Task) -> None:
+        if isinstance(task.data, TaskError):
+            raise task.data
+        job: Job = task.data
+        await self._prove(Image())
+        if job.dockerfile:
+            self._images[job.dockerfile] = await asyncio.to_thread(
+                build_image, job.dockerfile, self._sandbox, job.build_timeout
+            )
+        image = self._images[job.dockerfile]
+        for program in ["bash", *(["python3"] if PYTEST_FILE in job.tests else [])]:
+            if not has_program(image, program):
+                raise TaskError(f"its image has no {program}")
+        await self._prove(image)
+
+    async def run(self, task: Task, episode: Episode) -> Reward:
+        async with self.open(task) as sandbox:
+            await act(episode, sandbox, task.prompt, self._agent, task.data.agent_timeout)
+            return await self.grade(task, sandbox)
+
+    def demonstrate(self, task: Task) -> Sequence[str] | None:
+        job: Job = task.data
+        return job.demonstration
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator[Sandbox]:
+        """A sandbox in the task's starting state. A task may lower a limit, but not raise one."""
+        job: Job = task.data
+        image = self._images[job.dockerfile]
+        image = replace(image, env=image.env | job.env, workdir=job.workdir or image.workdir)
+        asked = {"memory_mb": job.memory_mb, "disk_mb": job.disk_mb}
+        limits = {key: min(n, getattr(self._sandbox, key)) for key, n in asked.items() if n}
+        settings = self._sandbox.model_copy(update=limits)
+        async with open_sandbox(image, settings, grading.tools(job)) as sandbox:
+            if job.setup and (result := await sandbox.run(job.setup, 60)).exit_code:
+                raise SandboxError(f"the task's set-up failed: {result.output.strip()}")
+            yield sandbox
+
+    async def grade(self, task: Task, sandbox: Sandbox) -> Reward:
+        partial = self._settings.reward == "partial"
+        try:
+            return await grading.grade(sandbox, task.data, partial)
+        except Wrecked as wreck:
+            # It is the model's doing only if the same tests finish where it has done nothing.
+            try:
+                async with self.open(task) as untouched:
+                    await grading.grade(untouched, task.data, partial)
+            except Wrecked as error:
+                raise GraderError(f"{error}, even in an untouched sandbox") from error
+            return Reward(0.0, {"tests_passed": 0, "wrecked": 1}, report=str(wreck))
+
+    async def _prove(self, image: Image) -> None:
+        """An unusable sandbox should stop the run before it starts, not fail each episode."""
+        if bool(image.layers) not in self._proven:
+            async with open_sandbox(image, self._sandbox) as sandbox, sandbox.verifier({}):
+                self._proven.add(bool(image.layers))

@@ -1,0 +1,1 @@
+"""Sessions: conversations with the policy, recorded token for token."""

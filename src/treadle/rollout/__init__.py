@@ -1,0 +1,1 @@
+"""Scheduling groups and running their episodes."""

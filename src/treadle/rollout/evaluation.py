@@ -1,0 +1,110 @@
+"""Measures one set of weights on the held-out tasks, by the same path that training takes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from pydantic import Field
+
+from treadle.core.hashing import digest
+from treadle.core.progress import Progress
+from treadle.core.settings import Settings
+from treadle.core.types import EpisodeRecord, Evaluation, Task
+from treadle.rollout.runner import Runner
+from treadle.rollout.scheduler import RolloutSettings, Scheduler
+from treadle.store.ledger import Ledger
+
+
+class EvalSettings(Settings):
+    tasks: int = Field(64, ge=0)
+    """The most tasks to hold out. 0 turns evaluation off."""
+    max_share: float = Field(0.2, gt=0, le=1)
+    """The largest share of all tasks to hold out."""
+    samples: int = Field(1, gt=0)
+    """Episodes on each held-out task."""
+    temperature: float | None = Field(None, ge=0)
+    """Unset: `sampling.temperature`."""
+    every: int = Field(10, ge=0)
+    """Steps between evaluations. The first and last weights are always evaluated."""
+
+
+class Evaluator:
+    def __init__(
+        self,
+        ledger: Ledger,
+        runner: Runner,
+        tasks: Mapping[str, Task],
+        settings: EvalSettings,
+        rollout: RolloutSettings,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        sampling = runner.sampling
+        if settings.temperature is not None:
+            sampling = sampling.model_copy(update={"temperature": settings.temperature})
+        runner = replace(runner, sampling=sampling, demonstrate=False)
+        self.settings = settings
+        self.tasks = sorted(tasks)
+        self._ledger = ledger
+        self._engine = runner.policy.engine
+        self._method = digest(settings.samples, sampling.model_dump())
+        self._scheduler = Scheduler(ledger, runner, tasks, rollout, seed, progress)
+        self._progress = progress
+
+    async def evaluate(self, step: int | None) -> Evaluation:
+        version, samples = self._engine.policy_version, self.settings.samples
+        id_ = self._ledger.open_evaluation(version, self._method, self.tasks, samples)
+        groups = self._ledger.open_groups(id_)
+        self._progress.begin("evaluating", len(groups) * samples)
+        await self._scheduler.fill(groups, samples)
+
+        by_task: dict[str | None, list[EpisodeRecord]] = defaultdict(list)
+        for episode in self._ledger.evaluation_episodes(id_):
+            if episode.record.reward is not None:
+                by_task[episode.task].append(episode.record)
+        if not by_task:
+            raise self._scheduler.failing()
+        records = [record for group in by_task.values() for record in group]
+        outcomes = [[record.passed for record in group] for group in by_task.values()]
+        rate = fmean(map(fmean, outcomes))
+        ks = sorted({samples, *(2**n for n in range(samples.bit_length()))})
+        result = Evaluation(
+            id=id_,
+            step=step,
+            policy_version=version,
+            tasks=len(by_task),
+            episodes=len(records),
+            failed=max(0, len(self.tasks) * samples - len(records)),
+            pass_rate=rate,
+            interval=wilson(rate, len(by_task)),
+            pass_at_k={str(k): fmean(pass_at(k, task) for task in outcomes) for k in ks},
+            metrics=mean_metrics(records),
+        )
+        self._ledger.close_evaluation(result)
+        self._progress.evaluated(result)
+        return result
+
+
+def mean_metrics(records: Sequence[EpisodeRecord]) -> dict[str, float]:
+    """The mean reward, and each metric's mean over the scored episodes that report it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for record in records:
+        if record.reward is not None:
+            for name, value in {**record.metrics, "reward": record.reward}.items():
+                values[name].append(value)
+    return {name: fmean(numbers) for name, numbers in sorted(values.items())}
+
+
+def pass_at(k: int, outcomes: Sequence[bool]) -> float:
+    """The chance that `k` of these episodes, or all if there are fewer, include a pass."""
+    k = min(k, len(outcomes))
+    return 1 - math.comb(len(outcomes) - sum(outcomes), k) / math.comb(len(outcomes), k)
+
+
+def wilson(rate: float, n: int, z: float = 1.96) -> tuple[float, float]:
+    centre = rate + z * z / (2 * n)
+    margin = z * math.sqrt(rate * (1 - rate) / n + z * z / (4 * n * n))
+    scale = 1 + z * z / n
+    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)

@@ -1,0 +1,109 @@
+"""Runs one episode to a record. It touches no store, so it can run in any process."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import SupportsFloat
+
+from treadle.agents.episode import Episode
+from treadle.core.errors import ContextOverflow, GraderError, TaskError, TreadleError
+from treadle.core.plugins import locate
+from treadle.core.types import EpisodeRecord, Reward, Task, Version
+from treadle.engines.base import Request, Sample
+from treadle.envs.base import Env
+from treadle.gateway.session import Policy, SamplingSettings, Session
+from treadle.sandbox.base import SandboxSettings, Wrecked
+
+
+@dataclass(frozen=True)
+class Runner:
+    env: Env
+    policy: Policy
+    sampling: SamplingSettings
+    sandbox: SandboxSettings
+    timeout: float
+    demonstrate: bool = False
+    """Play the environment's own replies, where it has some, in place of the model's."""
+
+    async def run(self, task: Task, seed: int) -> EpisodeRecord:
+        """Never raises: whatever goes wrong is the record's `failure`."""
+        session = Session(self.policy, self.sampling, seed)
+        started = time.monotonic()
+        deadline = asyncio.timeout(self.timeout)
+        try:
+            if self.demonstrate and (replies := self.env.demonstrate(task)):
+                script = replace(self.policy, engine=_Script(self.policy, replies))
+                session = Session(script, self.sampling, seed)
+            episode = Episode(session, self.sandbox)
+            async with deadline:
+                reward = await self._attempt(task, episode, session)
+            if session.fault:
+                raise session.fault
+            if not session.turns:
+                raise TaskError("the environment never called the model")
+            value = finite("the reward", reward.value)
+            metrics = {
+                **episode.metrics,
+                **reward.parts,
+                "turns": len(session.turns),
+                "sampled_tokens": sum(len(turn.sampled_ids) for turn in session.turns),
+                "cut_off": any(turn.finish_reason == "length" for turn in session.turns),
+                "seconds": time.monotonic() - started,
+                "engine_seconds": session.engine_seconds,
+            }
+            return EpisodeRecord(
+                session.turns,
+                reward=value,
+                passed=value >= 1 if reward.passed is None else bool(reward.passed),
+                metrics={str(k): finite(f"the metric {k}", v) for k, v in metrics.items()},
+                report=str(reward.report),
+            )
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                stalled = "the engine" if session.waiting else "the environment"
+                failure = f"still waiting for {stalled} after rollout.timeout ({self.timeout:g} s)"
+            else:
+                failure = (isinstance(error, TreadleError) and str(error)) or locate(error)
+            return EpisodeRecord(session.turns, failure=failure)
+
+    async def _attempt(self, task: Task, episode: Episode, session: Session) -> Reward:
+        try:
+            result = await self.env.run(task, episode)
+        except ContextOverflow as error:
+            if not session.turns:
+                raise TaskError(f"the first prompt is too long: {error}") from error
+            return Reward(0.0, {"context_overflow": 1}, report=str(error))
+        except Wrecked as error:
+            return Reward(0.0, {"wrecked": 1}, report=str(error))
+        return result if isinstance(result, Reward) else Reward(result)
+
+
+def finite(name: str, value: object) -> float:
+    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
+        raise GraderError(f"{name} is {value!r:.40}, not a finite number")
+    return float(value)
+
+
+class _Script:
+    """An engine that says given replies, so that a demonstration takes an episode's own path."""
+
+    def __init__(self, policy: Policy, replies: Sequence[str]) -> None:
+        self.context_length = policy.engine.context_length
+        self.policy_version = policy.engine.policy_version
+        self._replies = [policy.codec.encode_reply(reply) for reply in replies]
+
+    async def generate(self, request: Request) -> Sample:
+        if not self._replies:
+            raise TaskError("the demonstration has too few replies")
+        ids = self._replies.pop(0)
+        if len(ids) > request.max_tokens:
+            raise TaskError(
+                f"a demonstrated reply has {len(ids)} tokens; raise sampling.max_tokens or "
+                "sampling.max_context"
+            )
+        return Sample(ids, None, "stop", self.policy_version)
+
+    async def update(self, version: Version) -> None:
+        self.policy_version = version

@@ -1,0 +1,144 @@
+"""Fills groups with episodes, and writes what became of each to the ledger."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from itertools import chain, count, islice
+from typing import Any
+
+from pydantic import Field
+
+from treadle.core.errors import GraderError, RunError
+from treadle.core.hashing import derive_seed
+from treadle.core.plugins import locate
+from treadle.core.progress import Progress
+from treadle.core.settings import Settings
+from treadle.core.types import Task
+from treadle.rollout.runner import Runner, finite
+from treadle.rollout.tasks import TaskOrder
+from treadle.store.ledger import Ledger
+from treadle.store.reader import INTERRUPTED, OpenGroup
+
+log = logging.getLogger(__name__)
+
+
+class RolloutSettings(Settings):
+    concurrency: int = Field(32, gt=0)
+    """Episodes at once."""
+    retries: int = Field(2, ge=0)
+    """Further attempts after an episode fails for a reason that is not the model's."""
+    timeout: float = Field(3600, gt=0)
+    """Seconds after which an episode counts as stalled, and fails."""
+    max_failed_groups: int = Field(8, gt=0)
+    """The run stops after this many groups in a row in which every episode failed."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        ledger: Ledger,
+        runner: Runner,
+        tasks: Mapping[str, Task],
+        settings: RolloutSettings,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self._ledger = ledger
+        self._runner = runner
+        self._tasks = tasks
+        self._settings = settings
+        self._seed = seed
+        self._progress = progress
+        self._order = TaskOrder(list(tasks), seed)
+        self._room = asyncio.Semaphore(settings.concurrency)
+        self._failed_groups = 0
+        self._causes: Counter[str] = Counter()
+        """Why episodes have failed since a group last had one scored."""
+        self._warned: set[str] = set()
+
+    async def collect(self, groups: int, size: int, activity: str) -> None:
+        """Closes `groups` training groups: those that an earlier process left open, then new."""
+        pending = chain(self._ledger.open_groups(), self._new_groups(size))
+        self._progress.begin(activity, groups * size)
+        await self.fill(islice(pending, groups), size)
+
+    async def fill(self, groups: Iterable[OpenGroup], size: int) -> None:
+        queue = iter(groups)
+
+        async def work() -> None:
+            for group in queue:
+                await self._fill(group)
+
+        # One more than fit, so that a group's slowest episode leaves no room unused.
+        await _together(work() for _ in range(self._settings.concurrency // size + 1))
+
+    def failing(self) -> RunError:
+        """The error for a run that cannot go on, with the commonest cause."""
+        [(cause, times)] = self._causes.most_common(1) or [("their tasks are gone", 0)]
+        return RunError(f"episodes keep failing ({times} times): {cause}")
+
+    def _new_groups(self, size: int) -> Iterator[OpenGroup]:
+        for draw in count(self._ledger.next_draw()):
+            version = self._runner.policy.engine.policy_version
+            yield self._ledger.open_group(self._order[draw], size, draw, version)
+
+    async def _fill(self, group: OpenGroup) -> None:
+        task = self._tasks.get(group.task)  # It may have broken since the group was opened.
+        if task is not None:
+            earlier = self._ledger.group_episodes(group.id)
+            done = {e.slot for e in earlier if e.record.reward is not None}
+            tried = Counter(e.slot for e in earlier if e.record.failure != INTERRUPTED)
+            for _ in done:
+                self._progress.advance()
+            slots = (slot for slot in range(group.size) if slot not in done)
+            await _together(self._attempt(group, task, slot, tried[slot]) for slot in slots)
+
+        scores = self._scores(group, task)
+        self._ledger.close_group(group, scores)
+        if scores:
+            self._failed_groups = 0
+            self._causes.clear()
+        elif task is not None:
+            self._failed_groups += 1
+            if self._failed_groups >= self._settings.max_failed_groups:
+                raise self.failing()
+
+    async def _attempt(self, group: OpenGroup, task: Task, slot: int, tried: int) -> None:
+        for attempt in range(tried, self._settings.retries + 1):
+            # An evaluation has no draw, so every version meets the same random numbers.
+            seed = derive_seed(self._seed, task.id, group.draw, slot, attempt)
+            async with self._room:
+                episode = self._ledger.start_episode(group.id, slot)
+                record = await self._runner.run(task, seed)
+                self._ledger.end_episode(episode, record)
+            if record.failure is None:
+                break
+            self._causes[record.failure] += 1
+            if task.id not in self._warned and len(self._warned) < 3:
+                self._warned.add(task.id)
+                log.warning("an episode of %s failed: %s", task.id, record.failure)
+        self._progress.advance()
+
+    def _scores(self, group: OpenGroup, task: Task | None) -> dict[int, float]:
+        episodes = self._ledger.group_episodes(group.id)
+        rewards = {e.id: e.record.reward for e in episodes if e.record.reward is not None}
+        if not rewards or task is None or group.draw is None:
+            return rewards
+        try:
+            scores = self._runner.env.rescore(task, [e.record for e in episodes if e.id in rewards])
+            if scores is None:
+                return rewards
+            return {id_: finite("a score", s) for id_, s in zip(rewards, scores, strict=True)}
+        except Exception as error:
+            raise GraderError(f"rescoring a group of {task.id} failed: {locate(error)}") from error
+
+
+async def _together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Runs all at once. The first error stops the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__

@@ -1,0 +1,91 @@
+"""What every sandbox does."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Annotated, Literal, Protocol
+
+from msgspec import Struct, field
+from pydantic import Field
+
+from treadle.core.settings import AnyCase, LocalPath, Settings
+
+TOOLS = "/.treadle/tools"
+"""Where the verifier finds the tools that a sandbox was opened with."""
+
+AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]+$")]
+
+
+class SandboxSettings(Settings):
+    command_timeout: float = Field(30, gt=0)
+    """Seconds that one command may take."""
+    max_output: int = Field(8192, ge=64)
+    """Bytes kept of one command's output: its start and its end."""
+    memory_mb: int = Field(2048, ge=16)
+    """Memory of all an episode's processes together."""
+    disk_mb: int = Field(1024, ge=1)
+    """What an episode may write. It is held in memory."""
+    max_processes: int = Field(256, ge=8)
+    """Processes and threads at once."""
+    network: bool = False
+    """Share the machine's network, its loopback included."""
+    mounts: dict[AbsolutePath, LocalPath] = {}
+    """Read-only mounts, as `path inside: path on this machine`."""
+    protected: list[AbsolutePath] = [
+        "/bin",
+        "/sbin",
+        "/lib*",
+        "/usr/bin",
+        "/usr/sbin",
+        "/usr/lib*",
+        "/usr/local/lib",
+        "/etc/ld.so.*",
+        "/etc/alternatives",
+        "/etc/python*",
+    ]
+    """Paths that the grader sees as the image has them, whatever the agent did to them."""
+    builder: Annotated[Literal["auto", "docker", "podman", "buildah"], AnyCase] = "auto"
+    """What builds a task's Dockerfile. `auto` takes the first of these that works."""
+    build_network: str = "host"
+    """The builder's `--network`."""
+
+
+class Image(Struct, frozen=True):
+    """A root file system. With no layers it is `host`: this machine's programs, read-only."""
+
+    layers: list[str] = field(default_factory=list)
+    """Unpacked folders, lowest first."""
+    env: dict[str, str] = field(default_factory=dict)
+    workdir: str = "/home/user"
+
+
+class CommandResult(Struct, frozen=True):
+    output: str
+    """Standard output and error together."""
+    exit_code: int
+    stopped: Literal["time", "output"] | None = None
+    """The limit that ended the command, if one did."""
+    shell_lost: bool = False
+    """The shell ended, so its directory and variables did. The next command gets a new one."""
+
+
+class Shell(Protocol):
+    async def run(self, command: str, timeout: float | None = None) -> CommandResult:
+        """Runs a bash command, keeping files, directory and variables for the next.
+
+        Whatever a command does is a result. `SandboxError` means a fault outside the sandbox.
+        """
+
+
+class Sandbox(Shell, Protocol):
+    def verifier(self, files: Mapping[str, Path | str]) -> AbstractAsyncContextManager[Shell]:
+        """A shell in the verifier view, which nothing that the agent started can see into.
+
+        It has the episode's files, processes and network, the image's own tools, an empty
+        `/logs/verifier`, and in `/tests` each of `files`: a copy of a path, or the given text.
+        Raises `Wrecked` if the agent left the sandbox in no state to be graded.
+        """
+
+
+class Wrecked(Exception):
+    """The agent destroyed what the sandbox needs to go on. That is scored, not retried."""

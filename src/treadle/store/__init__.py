@@ -1,0 +1,1 @@
+"""The run's ledger. No other package speaks SQL."""

@@ -1,0 +1,151 @@
+"""Proves that a run's sums agree, and that its newest checkpoint holds what the ledger says."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from treadle.core.errors import RunError, describe
+from treadle.core.types import GroupState, Skip, StepState
+from treadle.store.checkpoints import Checkpoints, fingerprint, read_manifest
+from treadle.store.reader import DATABASE, Reader, read_run
+
+
+class Audit(Struct, frozen=True):
+    ok: bool
+    problems: list[str]
+    episodes: dict[str, int] = field(default_factory=dict)
+    groups: dict[str, int] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)
+
+
+def _any_of(values: type[GroupState] | type[Skip] | type[StepState]) -> str:
+    return "(" + ", ".join(f"'{value}'" for value in values) + ")"
+
+
+# Each query finds the ids of rows that break one rule.
+_RULES = {
+    "episodes that are neither running, scored with a reward, nor failed with a reason": """
+        SELECT id FROM episodes WHERE NOT (
+            state = 'running' AND reward IS NULL
+            OR state = 'scored' AND failure IS NULL AND coalesce(abs(reward) < 9e999, 0)
+            OR state = 'failed' AND coalesce(failure, '') != '' AND coalesce(reward, score) IS NULL)
+    """,
+    "episodes with turns missing": """
+        SELECT id FROM episodes WHERE turns != (SELECT count(*) FROM turns WHERE episode = id)
+    """,
+    "episodes whose sampled ids and logprobs differ in number": """
+        SELECT DISTINCT episode FROM turns WHERE length(logprobs) != length(sampled_ids)
+    """,
+    "episodes sampled by a version that never existed": """
+        SELECT DISTINCT episode FROM turns
+        WHERE version != 0 AND version NOT IN (SELECT id FROM versions)
+    """,
+    "episodes left running or without a score in a closed group": """
+        SELECT e.id FROM episodes e JOIN groups g ON g.id = e.group_id WHERE g.state != 'open'
+        AND (e.state = 'running' OR e.state = 'scored' AND score IS NULL AND g.reason IS NOT 'stale')
+    """,
+    "groups that started more or fewer episodes than they hold": """
+        SELECT id FROM groups
+        WHERE attempts != (SELECT count(*) FROM episodes WHERE group_id = groups.id)
+    """,
+    "groups with a place scored twice": """
+        SELECT group_id FROM episodes WHERE state = 'scored' AND group_id IS NOT NULL
+        GROUP BY group_id, slot HAVING count(*) > 1
+    """,
+    "groups in no known state, or skipped with no known reason": f"""
+        SELECT id FROM groups WHERE state NOT IN {_any_of(GroupState)}
+        OR (state = 'skipped') != (coalesce(reason, '') IN {_any_of(Skip)})
+    """,
+    "groups that are in the weights twice": """
+        SELECT group_id FROM step_groups JOIN steps ON steps.version = step
+        WHERE state != 'rolled back' GROUP BY group_id HAVING count(*) > 1
+    """,
+    "groups whose state and steps disagree on whether they were trained": """
+        SELECT id FROM groups WHERE (state = 'trained') != (id IN (
+            SELECT group_id FROM step_groups JOIN steps ON steps.version = step
+            WHERE steps.state != 'rolled back'))
+    """,
+    "groups on the wrong side of the held-out split": """
+        SELECT g.id FROM groups g JOIN tasks t ON (t.generation, t.id) = (g.generation, g.task)
+        WHERE (t.split = 'eval') != (evaluation IS NOT NULL)
+        OR evaluation IS NOT NULL AND state NOT IN ('open', 'evaluated', 'skipped')
+    """,
+    "groups left waiting in a finished run": """
+        SELECT g.id FROM groups g JOIN generations ON generations.id = generation
+        WHERE finished AND state IN ('open', 'ready') AND evaluation IS NULL
+    """,
+    "versions without their step": f"""
+        SELECT id FROM versions WHERE source IS NULL
+        AND id NOT IN (SELECT version FROM steps WHERE state IN {_any_of(StepState)})
+    """,
+}
+
+
+def audit(folder: Path) -> Audit:
+    """A live or interrupted run passes too: work in flight is accounted for as such."""
+    # Read before the ledger, which learns of a version before its checkpoint is written.
+    manifests = {path: read_manifest(path) for path in Checkpoints(folder).all()}
+    try:
+        with read_run(folder) as run:
+            problems = [*_check_database(run), *_check_rules(run), *_check_lineage(run)]
+            known = {version for [version] in run.query("SELECT version FROM steps")}
+            problems += [
+                f"{path} comes from a step that the ledger does not have"
+                for path, manifest in manifests.items()
+                if manifest and manifest.version not in known
+            ]
+            counts = run.episode_counts(), run.group_counts(), run.step_counts()
+    except RunError as error:
+        if not (folder / DATABASE).is_file():
+            raise
+        return Audit(False, [str(error)])
+    return Audit(not problems, problems, *counts)
+
+
+def _check_database(run: Reader) -> Iterator[str]:
+    for [finding] in run.query("PRAGMA integrity_check"):
+        if finding != "ok":
+            yield f"the database is damaged: {finding}"
+    for table, parent in sorted(
+        {(row[0], row[2]) for row in run.query("PRAGMA foreign_key_check")}
+    ):
+        yield f"{table} refer to {parent} that are gone"
+    # SQLite remembers how many ids each table gave out, and the ledger deletes no row.
+    made = dict(run.query("SELECT name, seq FROM sqlite_sequence"))
+    for table in ("generations", "versions", "evaluations", "groups", "episodes"):
+        [present] = run.query(f"SELECT count(*) FROM {table}").fetchone()
+        if present != made.get(table, 0):
+            yield f"{made.get(table, 0)} {table} were recorded, but {present} are there"
+
+
+def _check_rules(run: Reader) -> Iterator[str]:
+    for rule, sql in _RULES.items():
+        if ids := [str(id_) for [id_] in run.query(sql)]:
+            more = f" and {len(ids) - 5} more" if len(ids) > 5 else ""
+            yield f"{rule}: {', '.join(ids[:5])}{more}"
+
+
+def _check_lineage(run: Reader) -> Iterator[str]:
+    """Hashes the stored groups again, and compares with what the trainer saw and saved."""
+    chain, parent = "", 0
+    try:
+        steps = run.steps()
+        for number, step in enumerate(steps, 1):
+            if (step.number, step.parent) != (number, parent):
+                yield f"step {step.number} does not follow from the step before it"
+                return
+            sql = "SELECT group_id FROM step_groups WHERE step = :step ORDER BY group_id"
+            groups = [run.group(id_) for [id_] in run.query(sql, step=step.version)]
+            chain, parent = fingerprint(chain, groups), step.version
+            if chain != step.fingerprint:
+                yield f"the groups of step {number} are not the ones that it trained on"
+                return
+    except Exception as error:  # Damage can take any form, and is a finding, not a crash.
+        yield f"a step or its groups cannot be read: {describe(error)}"
+        return
+    done = [step for step in steps if step.state == StepState.DONE]
+    if done != steps[: len(done)] or (run.finished() and done != steps):
+        yield "a step is unsaved although the run has gone past it"
+    elif done and (fault := Checkpoints(run.folder).fault(done[-1])):
+        yield fault

@@ -1,0 +1,98 @@
+"""A run's checkpoint folders. One appears whole or not at all, and says what it descends from."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core.hashing import file_digest
+from treadle.core.types import Group, Step, Version
+
+MANIFEST = "treadle.json"
+
+
+class Manifest(Struct, frozen=True):
+    step: int
+    version: Version
+    fingerprint: str
+    files: dict[str, str]
+    """The SHA-256 of each file."""
+
+
+def fingerprint(before: str, groups: Iterable[Group]) -> str:
+    """Chains one step's groups onto the hash of all earlier ones. Part of the run format."""
+    chain = hashlib.sha256(before.encode())
+    for group in groups:
+        members = [
+            (member.score, [(t.tokens, t.loss_mask, t.logprobs) for t in member.trajectories])
+            for member in group.members
+        ]
+        chain.update(msgspec.msgpack.encode((group.id, members)))
+    return chain.hexdigest()
+
+
+def read_manifest(checkpoint: Path) -> Manifest | None:
+    try:
+        return msgspec.json.decode((checkpoint / MANIFEST).read_bytes(), type=Manifest)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+        self._scratch = run / "checkpoint.partial"
+
+    def path(self, step: Step) -> Path:
+        return self.folder / f"step-{step.number:06d}"
+
+    def all(self) -> list[Path]:
+        return sorted(self.folder.glob("step-" + "[0-9]" * 6))
+
+    def fault(self, step: Step) -> str | None:
+        """Why the step's checkpoint cannot be trusted, if it cannot."""
+        path = self.path(step)
+        manifest = read_manifest(path)
+        if manifest is None:
+            return f"{path / MANIFEST} is missing or unreadable"
+        if (manifest.version, manifest.fingerprint) != (step.version, step.fingerprint):
+            return f"{path} does not descend from the steps that the ledger calls done"
+        for name, expected in manifest.files.items():
+            if not (path / name).is_file() or file_digest(path / name) != expected:
+                return f"{path / name} is missing or damaged"
+        return None
+
+    def save(self, step: Step, write: Callable[[Path], None]) -> None:
+        self._clear_scratch()
+        self._scratch.mkdir()
+        write(self._scratch)
+        files = {file.name: file_digest(file) for file in sorted(self._scratch.iterdir())}
+        manifest = Manifest(step.number, step.version, step.fingerprint, files)
+        (self._scratch / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        self.folder.mkdir(exist_ok=True)
+        _flush(*self._scratch.iterdir(), self._scratch)
+        self._scratch.rename(self.path(step))
+        _flush(self.folder, self.folder.parent)
+
+    def remove(self, paths: Collection[Path]) -> None:
+        self._clear_scratch()
+        for path in paths:  # Renamed first, so that no half of one is ever left under its name.
+            path.rename(self._scratch)
+            self._clear_scratch()
+
+    def _clear_scratch(self) -> None:
+        if self._scratch.exists():
+            shutil.rmtree(self._scratch)
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

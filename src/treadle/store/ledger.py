@@ -1,0 +1,302 @@
+"""Changes to a run. Each method is one transaction, on disk before it returns.
+
+episode  running ─▶ scored | failed
+group    open ─▶ ready | evaluated | skipped;  ready ─▶ trained | handed | skipped
+step     unsaved ─▶ done;  either ─▶ rolled back, which makes its groups ready again
+"""
+
+import fcntl
+import json
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from treadle.core.errors import RunError
+from treadle.core.types import (
+    EpisodeRecord,
+    EpisodeState,
+    Evaluation,
+    GroupState,
+    Member,
+    Skip,
+    Split,
+    Step,
+    StepState,
+    Task,
+    Version,
+)
+from treadle.store import rows
+from treadle.store.reader import DATABASE, INTERRUPTED, OpenGroup, Reader, database
+
+
+@contextmanager
+def write_run(folder: Path) -> Iterator["Ledger"]:
+    """Makes this process the folder's one writer. The kernel lifts the lock however it ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a")
+    except OSError as error:
+        raise RunError(f"cannot write the run folder {folder}: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"another treadle process is writing {folder}") from None
+        taken = [name for name in ("config.yaml", "checkpoints") if (folder / name).exists()]
+        if taken and not (folder / DATABASE).exists():
+            raise RunError(f"{folder} has a {taken[0]} but is no run; give --run a new folder")
+        with database(folder, write=True) as db:
+            ledger = Ledger(db, folder)
+            ledger.interrupt_episodes()
+            try:
+                yield ledger
+            finally:
+                ledger.interrupt_episodes()
+
+
+class Ledger(Reader):
+    def open_generation(self, config: Mapping[str, Any]) -> None:
+        """Starts afresh, erasing nothing."""
+        with self._transaction():
+            self._skip_stale("state IN ('open', 'ready')")
+            self.generation = self._insert(
+                "generations", opened=time.time(), config=json.dumps(config)
+            )
+
+    def set_config(self, config: Mapping[str, Any]) -> None:
+        sql = "UPDATE generations SET config = :config WHERE id = :generation"
+        self.query(sql, config=json.dumps(config))
+
+    def finish(self) -> None:
+        """Training is over, so what is still queued will never be used."""
+        with self._transaction():
+            self._skip_stale("state IN ('open', 'ready')")
+            self._set_finished(True)
+
+    def add_tasks(self, tasks: Iterable[tuple[Task, Split]]) -> None:
+        """A task keeps the split that it was first given."""
+        with self._transaction():
+            self.db.executemany(
+                "INSERT OR IGNORE INTO tasks VALUES (?, ?, ?, ?)",
+                ((self.generation, t.id, split, rows.storable(t.prompt)) for t, split in tasks),
+            )
+
+    def open_group(self, task: str, size: int, draw: int, version: Version) -> OpenGroup:
+        with self._transaction():
+            group = self._add_group(GroupState.OPEN, size, version, task=task, draw=draw)
+        return OpenGroup(group, task, size, draw)
+
+    def post_group(
+        self, members: Sequence[Member], version: Version, extra: Mapping[str, Any]
+    ) -> int:
+        """Queues a group that an outside program made."""
+        encode = msgspec.msgpack.encode
+        with self._transaction():
+            return self._add_group(
+                GroupState.READY,
+                len(members),
+                version,
+                members=encode(members),
+                extra=encode(extra),
+            )
+
+    def start_episode(self, group: int, slot: int) -> int:
+        with self._transaction():
+            self.query("UPDATE groups SET attempts = attempts + 1 WHERE id = :id", id=group)
+            return self._insert(
+                "episodes",
+                generation=self.generation,
+                session=uuid.uuid4().hex,
+                group_id=group,
+                slot=slot,
+                state=EpisodeState.RUNNING,
+                started=time.time(),
+            )
+
+    def end_episode(self, episode: int, record: EpisodeRecord) -> bool:
+        """False if the attempt had already been given up, in which case its result is dropped."""
+        with self._transaction():
+            changed = self.query(
+                "UPDATE episodes SET state = :state, failure = :failure, reward = :reward, "
+                "passed = :passed, turns = :turns, metrics = :metrics, report = :report, "
+                "ended = :now WHERE id = :id AND state = 'running'",
+                id=episode,
+                state=EpisodeState.FAILED if record.reward is None else EpisodeState.SCORED,
+                failure=record.failure and rows.storable(record.failure),
+                reward=record.reward,
+                passed=record.passed,
+                turns=len(record.turns),
+                metrics=json.dumps(record.metrics),
+                report=rows.storable(record.report),
+                now=time.time(),
+            ).rowcount
+            if changed:
+                self.db.executemany(
+                    "INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    ((episode, n, *rows.from_turn(turn)) for n, turn in enumerate(record.turns)),
+                )
+        return bool(changed)
+
+    def interrupt_episodes(self) -> None:
+        self.query(
+            "UPDATE episodes SET state = 'failed', failure = :failure, ended = :now "
+            "WHERE generation = :generation AND state = 'running'",
+            failure=INTERRUPTED,
+            now=time.time(),
+        )
+
+    def close_group(self, group: OpenGroup, scores: Mapping[int, float]) -> None:
+        """Ends collection, given each scored episode's score by its id."""
+        with self._transaction():
+            for episode, score in scores.items():
+                sql = "UPDATE episodes SET score = :score WHERE id = :id"
+                self.query(sql, id=episode, score=score)
+            if not scores:
+                self._move([group.id], GroupState.OPEN, GroupState.SKIPPED, Skip.TOO_FEW)
+            else:
+                state = GroupState.EVALUATED if group.draw is None else GroupState.READY
+                self._move([group.id], GroupState.OPEN, state)
+
+    def skip_group(self, group: int, reason: Skip) -> None:
+        self._move([group], GroupState.READY, GroupState.SKIPPED, reason)
+
+    def hand_over(self, groups: Sequence[int]) -> None:
+        with self._transaction():
+            self._move(groups, GroupState.READY, GroupState.HANDED)
+
+    def add_step(
+        self,
+        parent: Step | None,
+        groups: Sequence[int],
+        fingerprint: str,
+        metrics: dict[str, float],
+    ) -> Step:
+        """Records an update that has just been made in memory, and names its weights."""
+        number, before = (parent.number + 1, parent.version) if parent else (1, 0)
+        with self._transaction():
+            self._move(groups, GroupState.READY, GroupState.TRAINED)
+            version = self._insert("versions", source=None)
+            step = Step(number, version, before, StepState.UNSAVED, fingerprint, metrics)
+            fields = {**msgspec.structs.asdict(step), "metrics": json.dumps(metrics)}
+            self._insert("steps", generation=self.generation, ended=time.time(), **fields)
+            for group in groups:
+                self._insert("step_groups", step=version, group_id=group)
+            self._set_finished(False)
+        return step
+
+    def mark_saved(self, step: Step) -> None:
+        """A checkpoint now holds this step, and so all before it."""
+        with self._transaction():
+            self.query(
+                "UPDATE steps SET metrics = :metrics WHERE version = :version",
+                metrics=json.dumps(step.metrics),
+                version=step.version,
+            )
+            self.query(
+                "UPDATE steps SET state = 'done' WHERE generation = :generation "
+                "AND state = 'unsaved' AND version <= :version",
+                version=step.version,
+            )
+
+    def roll_back(self, version: Version) -> None:
+        """Gives up the steps after `version`, whose weights are lost.
+
+        Their groups queue again. A group that the lost weights sampled is stale, so its task is
+        opened anew: a crash makes the run neither skip a task nor learn from one twice.
+        """
+        lost = (
+            "SELECT version FROM steps WHERE generation = :generation AND version > :version "
+            "AND state != 'rolled back'"
+        )
+        tainted = (
+            f"state IN ('open', 'ready') AND (version IN ({lost}) OR EXISTS (SELECT 1 FROM "
+            "episodes e JOIN turns t ON t.episode = e.id WHERE e.group_id = groups.id "
+            f"AND t.version IN ({lost})))"
+        )
+        with self._transaction():
+            self.query(
+                "UPDATE groups SET state = 'ready' WHERE id IN "
+                f"(SELECT group_id FROM step_groups WHERE step IN ({lost}))",
+                version=version,
+            )
+            for task, size, draw in self._skip_stale(tainted, version=version):
+                if draw is not None:
+                    self._add_group(GroupState.OPEN, size, version, task=task, draw=draw)
+            sql = f"UPDATE steps SET state = 'rolled back' WHERE version IN ({lost})"
+            if self.query(sql, version=version).rowcount:
+                self._set_finished(False)
+
+    def name_weights(self, source: str) -> Version:
+        """The version of weights from outside the run, by a name that tells their content."""
+        row = self.query("SELECT id FROM versions WHERE source = :name", name=source).fetchone()
+        return int(row[0]) if row else self._insert("versions", source=source)
+
+    def open_evaluation(
+        self, version: Version, method: str, tasks: Sequence[str], samples: int
+    ) -> int:
+        """Opens a group for each task, or finds the same evaluation where it was interrupted."""
+        with self._transaction():
+            last = self.query(
+                "SELECT * FROM evaluations WHERE generation = :generation ORDER BY id DESC"
+            ).fetchone()
+            if (
+                last
+                and (last["version"], last["method"], last["result"]) == (version, method, None)
+                and self.open_groups(last["id"])
+            ):
+                return int(last["id"])
+            self._skip_stale("state = 'open' AND evaluation IS NOT NULL")
+            evaluation = self._insert(
+                "evaluations", generation=self.generation, version=version, method=method
+            )
+            for task in tasks:
+                self._add_group(GroupState.OPEN, samples, version, task=task, evaluation=evaluation)
+        return evaluation
+
+    def close_evaluation(self, result: Evaluation) -> None:
+        sql = "UPDATE evaluations SET result = :result WHERE id = :id"
+        self.query(sql, id=result.id, result=msgspec.json.encode(result).decode())
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self.db.execute("BEGIN IMMEDIATE")
+        with self.db:
+            yield
+
+    def _insert(self, table: str, **values: Any) -> int:
+        names, marks = ", ".join(values), ", ".join(f":{name}" for name in values)
+        row = self.db.execute(f"INSERT INTO {table} ({names}) VALUES ({marks})", values).lastrowid
+        assert row is not None
+        return row
+
+    def _add_group(self, state: GroupState, size: int, version: Version, **values: Any) -> int:
+        if values.get("evaluation") is None:
+            self._set_finished(False)
+        return self._insert(
+            "groups", generation=self.generation, state=state, size=size, version=version, **values
+        )
+
+    def _move(
+        self, groups: Sequence[int], old: GroupState, new: GroupState, reason: Skip | None = None
+    ) -> None:
+        sql = "UPDATE groups SET state = :new, reason = :reason WHERE id = :id AND state = :old"
+        for group in groups:
+            if not self.query(sql, id=group, old=old, new=new, reason=reason).rowcount:
+                raise RunError(f"group {group} is not {old}, so it cannot become {new}")
+
+    def _skip_stale(self, where: str, **values: Any) -> list[Any]:
+        return self.query(
+            "UPDATE groups SET state = 'skipped', reason = :reason "
+            f"WHERE generation = :generation AND {where} RETURNING task, size, draw",
+            reason=Skip.STALE,
+            **values,
+        ).fetchall()
+
+    def _set_finished(self, finished: bool) -> None:
+        sql = "UPDATE generations SET finished = :finished WHERE id = :generation"
+        self.query(sql, finished=finished)

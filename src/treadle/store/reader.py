@@ -1,0 +1,198 @@
+"""Questions about a run. Any number of readers may ask while it is being written."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core.errors import RunError
+from treadle.core.types import (
+    EpisodeRecord,
+    Evaluation,
+    Group,
+    GroupState,
+    Member,
+    Split,
+    Step,
+    Version,
+    trajectories,
+)
+from treadle.store import rows, schema
+
+DATABASE = "ledger.db"
+INTERRUPTED = "interrupted"
+"""The failure of an episode whose process ended first. It uses up no retry."""
+
+
+class OpenGroup(Struct, frozen=True):
+    id: int
+    task: str
+    size: int
+    draw: int | None
+    """Its place in the order of training tasks; None in an evaluation."""
+
+
+class StoredEpisode(Struct, frozen=True):
+    id: int
+    session: str
+    group: int | None
+    slot: int | None
+    task: str | None
+    split: Split
+    score: float | None
+    record: EpisodeRecord
+
+
+@contextmanager
+def database(folder: Path, write: bool) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(schema.connect(folder / DATABASE, write)) as db:
+            yield db
+    except sqlite3.DatabaseError as error:
+        raise RunError(f"{folder / DATABASE}: {error}") from error
+
+
+@contextmanager
+def read_run(folder: Path) -> Iterator["Reader"]:
+    """The run as it is at this moment, however it changes meanwhile."""
+    if not (folder / DATABASE).is_file():
+        raise RunError(f"{folder} is not a run folder: it has no {DATABASE}")
+    with database(folder, write=False) as db:
+        db.execute("BEGIN")
+        yield Reader(db, folder)
+
+
+class Reader:
+    """Reads the newest generation."""
+
+    def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
+        self.db = db
+        self.folder = folder
+        self.generation: int | None = db.execute("SELECT max(id) FROM generations").fetchone()[0]
+
+    def query(self, sql: str, **values: Any) -> sqlite3.Cursor:
+        """For this package's use. `:generation` is always bound."""
+        return self.db.execute(sql, {"generation": self.generation, **values})
+
+    def config(self) -> dict[str, Any] | None:
+        row = self.query("SELECT config FROM generations WHERE id = :generation").fetchone()
+        return json.loads(row[0]) if row else None
+
+    def finished(self) -> bool:
+        sql = "SELECT 1 FROM generations WHERE id = :generation AND finished"
+        return self.query(sql).fetchone() is not None
+
+    def splits(self) -> dict[str, Split]:
+        return dict(self.query("SELECT id, split FROM tasks WHERE generation = :generation"))
+
+    def prompts(self) -> dict[str, str]:
+        return dict(self.query("SELECT id, prompt FROM tasks WHERE generation = :generation"))
+
+    def steps(self) -> list[Step]:
+        """The steps in the weights, oldest first."""
+        found = self.query(
+            "SELECT * FROM steps WHERE generation = :generation AND state != 'rolled back' "
+            "ORDER BY version"
+        )
+        return [rows.to_step(row) for row in found]
+
+    def evaluations(self) -> list[Evaluation]:
+        """Finished evaluations, but for those of weights that were lost."""
+        found = self.query(
+            "SELECT result FROM evaluations WHERE generation = :generation AND result IS NOT NULL "
+            "AND version NOT IN (SELECT version FROM steps WHERE state = 'rolled back') ORDER BY id"
+        )
+        return [msgspec.json.decode(result, type=Evaluation) for [result] in found]
+
+    def open_groups(self, evaluation: int | None = None) -> list[OpenGroup]:
+        found = self.query(
+            "SELECT id, task, size, draw FROM groups WHERE generation = :generation "
+            "AND state = 'open' AND evaluation IS :evaluation ORDER BY draw, id",
+            evaluation=evaluation,
+        )
+        return [OpenGroup(*row) for row in found]
+
+    def next_draw(self) -> int:
+        sql = "SELECT coalesce(max(draw) + 1, 0) FROM groups WHERE generation = :generation"
+        return int(self.query(sql).fetchone()[0])
+
+    def ready_groups(self, limit: int = -1) -> list[int]:
+        """Oldest first."""
+        found = self.query(
+            "SELECT id FROM groups WHERE generation = :generation AND state = 'ready' "
+            "ORDER BY id LIMIT :limit",
+            limit=limit,
+        )
+        return [id_ for [id_] in found]
+
+    def group(self, group: int) -> Group:
+        row = self.query("SELECT * FROM groups WHERE id = :id", id=group).fetchone()
+        if row["members"] is not None:
+            members = msgspec.msgpack.decode(row["members"], type=list[Member])
+            extra = msgspec.msgpack.decode(row["extra"])
+            return Group(group, None, members, row["version"], exact=False, extra=extra)
+        members = [
+            Member(episode.score, episode.record.passed, list(trajectories(episode.record.turns)))
+            for episode in self.group_episodes(group)
+            if episode.score is not None
+        ]
+        paths = [path for member in members for path in member.trajectories]
+        oldest: Version = min((path.policy_version for path in paths), default=row["version"])
+        exact = all(path.logprobs is not None for path in paths)
+        return Group(group, row["task"], members, oldest, exact)
+
+    def group_episodes(self, group: int) -> list[StoredEpisode]:
+        return list(self._episodes("e.group_id = :id ORDER BY e.slot, e.id", id=group))
+
+    def evaluation_episodes(self, evaluation: int) -> list[StoredEpisode]:
+        return list(self._episodes("g.evaluation = :id ORDER BY g.id, e.slot", id=evaluation))
+
+    def scored_episodes(self) -> Iterator[StoredEpisode]:
+        return self._episodes("e.generation = :generation AND e.state = 'scored' ORDER BY e.id")
+
+    def episode_counts(self) -> dict[str, int]:
+        return self._count("episodes", "state")
+
+    def failures(self) -> dict[str, int]:
+        return self._count("episodes", "failure")
+
+    def group_counts(self) -> dict[str, int]:
+        return {**dict.fromkeys(map(str, GroupState), 0), **self._count("groups", "state")}
+
+    def skips(self) -> dict[str, int]:
+        return self._count("groups", "reason")
+
+    def step_counts(self) -> dict[str, int]:
+        return self._count("steps", "state")
+
+    def _count(self, table: str, column: str) -> dict[str, int]:
+        return dict(
+            self.query(
+                f"SELECT {column}, count(*) FROM {table} WHERE generation = :generation "
+                f"AND {column} IS NOT NULL GROUP BY 1 ORDER BY 2 DESC"
+            )
+        )
+
+    def _episodes(self, where: str, **values: Any) -> Iterator[StoredEpisode]:
+        for row in self.query(
+            "SELECT e.*, g.task, g.evaluation FROM episodes e "
+            f"LEFT JOIN groups g ON g.id = e.group_id WHERE {where}",
+            **values,
+        ):
+            sql = "SELECT * FROM turns WHERE episode = :id ORDER BY position"
+            turns = [rows.to_turn(turn) for turn in self.query(sql, id=row["id"])]
+            yield StoredEpisode(
+                id=row["id"],
+                session=row["session"],
+                group=row["group_id"],
+                slot=row["slot"],
+                task=row["task"],
+                split="train" if row["evaluation"] is None else "eval",
+                score=row["score"],
+                record=rows.to_record(row, turns),
+            )

@@ -1,0 +1,61 @@
+"""Records to rows and back. Token arrays are packed little-endian, four bytes an item."""
+
+import json
+import sqlite3
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.core.types import EpisodeRecord, Step, StepState, Turn
+
+
+def from_turn(turn: Turn) -> tuple[Any, ...]:
+    return (
+        turn.parent,
+        json.dumps(turn.messages),
+        _pack("i", turn.prompt_ids),
+        _pack("i", turn.sampled_ids),
+        None if turn.logprobs is None else _pack("f", turn.logprobs),
+        turn.policy_version,
+        turn.temperature,
+        turn.finish_reason,
+        json.dumps(turn.images),
+    )
+
+
+def to_turn(row: sqlite3.Row) -> Turn:
+    return Turn(
+        parent=row["parent"],
+        messages=json.loads(row["messages"]),
+        prompt_ids=_unpack("i", row["prompt_ids"]),
+        sampled_ids=_unpack("i", row["sampled_ids"]),
+        logprobs=None if row["logprobs"] is None else _unpack("f", row["logprobs"]),
+        policy_version=row["version"],
+        temperature=row["temperature"],
+        finish_reason=row["finish_reason"],
+        images=json.loads(row["images"]),
+    )
+
+
+def to_record(row: sqlite3.Row, turns: list[Turn]) -> EpisodeRecord:
+    metrics = json.loads(row["metrics"])
+    passed = bool(row["passed"])
+    return EpisodeRecord(turns, row["reward"], passed, row["failure"], metrics, row["report"])
+
+
+def to_step(row: sqlite3.Row) -> Step:
+    state, metrics = StepState(row["state"]), json.loads(row["metrics"])
+    return Step(row["number"], row["version"], row["parent"], state, row["fingerprint"], metrics)
+
+
+def storable(text: str) -> str:
+    """SQLite refuses the lone surrogates that undecodable file names turn into."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _pack(kind: str, values: Sequence[float]) -> bytes:
+    return struct.pack(f"<{len(values)}{kind}", *values)
+
+
+def _unpack(kind: str, packed: bytes) -> list[Any]:
+    return list(struct.unpack(f"<{len(packed) // 4}{kind}", packed))

@@ -1,0 +1,142 @@
+"""The database's tables, its format version, and the way from each version to the next.
+
+A released migration is never edited. A new database is made by running them all, so every test
+exercises the same path that an old run folder takes.
+"""
+
+import sqlite3
+from pathlib import Path
+
+from treadle.core.errors import RunError
+
+APPLICATION_ID = int.from_bytes(b"trdl")
+
+MIGRATIONS = [
+    """
+    CREATE TABLE generations (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        opened REAL NOT NULL,
+        config TEXT NOT NULL,
+        finished INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE tasks (
+        generation INTEGER NOT NULL REFERENCES generations,
+        id TEXT NOT NULL,
+        split TEXT NOT NULL,
+        prompt TEXT NOT NULL,
+        PRIMARY KEY (generation, id)
+    );
+    CREATE TABLE versions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        source TEXT  -- the folder of weights from outside, or NULL if a step made it
+    );
+    CREATE TABLE steps (
+        version INTEGER PRIMARY KEY REFERENCES versions,
+        generation INTEGER NOT NULL REFERENCES generations,
+        number INTEGER NOT NULL,
+        parent INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        fingerprint TEXT NOT NULL,
+        metrics TEXT NOT NULL,
+        ended REAL NOT NULL
+    );
+    CREATE TABLE evaluations (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        generation INTEGER NOT NULL REFERENCES generations,
+        version INTEGER NOT NULL,
+        method TEXT NOT NULL,
+        result TEXT
+    );
+    CREATE TABLE groups (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        generation INTEGER NOT NULL REFERENCES generations,
+        task TEXT,
+        draw INTEGER,  -- its place in the order of training tasks
+        evaluation INTEGER REFERENCES evaluations,
+        size INTEGER NOT NULL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        state TEXT NOT NULL,
+        reason TEXT,
+        version INTEGER NOT NULL,  -- the policy's when it was opened: none of it is older
+        members BLOB,  -- a posted group's sequences and scores
+        extra BLOB,
+        FOREIGN KEY (generation, task) REFERENCES tasks
+    );
+    CREATE INDEX groups_by_state ON groups (generation, state);
+    CREATE INDEX groups_by_draw ON groups (generation, draw);
+    CREATE INDEX groups_by_evaluation ON groups (evaluation) WHERE evaluation IS NOT NULL;
+    CREATE TABLE step_groups (
+        step INTEGER NOT NULL REFERENCES steps,
+        group_id INTEGER NOT NULL REFERENCES groups,
+        PRIMARY KEY (step, group_id)
+    );
+    CREATE TABLE episodes (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        generation INTEGER NOT NULL REFERENCES generations,
+        session TEXT NOT NULL,
+        group_id INTEGER REFERENCES groups,
+        slot INTEGER,  -- its place in the group; retries share one
+        state TEXT NOT NULL,
+        failure TEXT,
+        reward REAL,
+        score REAL,
+        passed INTEGER NOT NULL DEFAULT 0,
+        turns INTEGER NOT NULL DEFAULT 0,
+        metrics TEXT NOT NULL DEFAULT '{}',
+        report TEXT NOT NULL DEFAULT '',
+        started REAL NOT NULL,
+        ended REAL,
+        UNIQUE (generation, session)
+    );
+    CREATE INDEX episodes_by_group ON episodes (group_id);
+    CREATE INDEX episodes_by_state ON episodes (generation, state);
+    CREATE TABLE turns (
+        episode INTEGER NOT NULL REFERENCES episodes,
+        position INTEGER NOT NULL,
+        parent INTEGER,
+        messages TEXT NOT NULL,
+        prompt_ids BLOB NOT NULL,
+        sampled_ids BLOB NOT NULL,
+        logprobs BLOB,
+        version INTEGER NOT NULL,
+        temperature REAL NOT NULL,
+        finish_reason TEXT NOT NULL,
+        images TEXT NOT NULL,
+        PRIMARY KEY (episode, position)
+    );
+    """,
+]
+
+
+def connect(path: Path, write: bool) -> sqlite3.Connection:
+    """Opens a database at the newest format. A reader migrates a private copy, never the run's."""
+    uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'ro'}"
+    db = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
+    try:
+        [version] = db.execute("PRAGMA user_version").fetchone()
+        [application] = db.execute("PRAGMA application_id").fetchone()
+        if application != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise RunError(f"{path} is not a treadle ledger")
+        if version > len(MIGRATIONS):
+            raise RunError(
+                f"{path} has format {version}, and this treadle reads up to {len(MIGRATIONS)}; "
+                "upgrade treadle"
+            )
+        if write:
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+        elif version < len(MIGRATIONS):
+            original, db = db, sqlite3.connect("", isolation_level=None)
+            original.backup(db)
+            original.close()
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            db.executescript(
+                f"BEGIN; {script}; PRAGMA application_id = {APPLICATION_ID}; "
+                f"PRAGMA user_version = {number}; COMMIT;"
+            )
+    except BaseException:
+        db.close()
+        raise
+    db.execute("PRAGMA foreign_keys = ON")
+    db.row_factory = sqlite3.Row
+    return db

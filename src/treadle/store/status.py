@@ -1,0 +1,47 @@
+"""A run at a glance."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from treadle.core.types import Evaluation
+from treadle.store.checkpoints import Checkpoints
+from treadle.store.reader import read_run
+
+
+class StepLog(Struct, frozen=True):
+    step: int
+    policy_version: int
+    metrics: dict[str, float]
+
+
+class Status(Struct, frozen=True):
+    model: str | None
+    step: int
+    finished: bool
+    checkpoint: str | None
+    """The newest."""
+    evals: list[Evaluation]
+    steps: list[StepLog]
+    episodes: dict[str, int]
+    failures: dict[str, int]
+    groups: dict[str, int]
+    skipped: dict[str, int]
+
+
+def read_status(folder: Path) -> Status:
+    with read_run(folder) as run:
+        steps, checkpoints = run.steps(), Checkpoints(folder)
+        saved = sorted(set(checkpoints.all()) & set(map(checkpoints.path, steps)))
+        return Status(
+            model=(run.config() or {}).get("model"),
+            step=len(steps),
+            finished=run.finished(),
+            checkpoint=str(saved[-1].resolve()) if saved else None,
+            evals=run.evaluations(),
+            steps=[StepLog(step.number, step.version, step.metrics) for step in steps],
+            episodes=run.episode_counts(),
+            failures=run.failures(),
+            groups=run.group_counts(),
+            skipped=run.skips(),
+        )

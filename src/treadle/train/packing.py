@@ -1,0 +1,112 @@
+"""Packs trajectories as a tree of tokens, in which a shared prefix appears once.
+
+Tokens are laid out depth first. Each attends to its ancestors alone, and its position is its
+depth, so its logits are those that it has in its own sequence.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from treadle.core.types import Trajectory
+from treadle.engines.local.attention import Block
+
+_BLOCK = 256
+"""Queries that attend together. They are given only the keys that one of them can see."""
+
+
+class Example(NamedTuple):
+    trajectory: Trajectory
+    advantage: float
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.trajectory.tokens[:-1]  # Nothing is predicted from the last.
+
+
+@dataclass
+class Pack:
+    ids: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    """For each token, the index just past its last descendant."""
+
+    # One entry for each trained token.
+    sources: list[int] = field(default_factory=list)
+    """The index of the token that predicts it. No shift gives this: a branch starts elsewhere."""
+    labels: list[int] = field(default_factory=list)
+    temperatures: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+    sampler_logprobs: list[float] = field(default_factory=list)
+    """NaN where no sampler gave one."""
+
+    def blocks(self, device: torch.device) -> list[Block]:
+        depths = torch.tensor(self.depths, dtype=torch.int32, device=device)
+        ends = torch.tensor(self.ends, device=device)
+        blocks = []
+        for rows in torch.arange(len(self.ids), device=device).split(_BLOCK):
+            keys = (ends[: int(rows[-1]) + 1] > rows[0]).nonzero()[:, 0]
+            ancestor = (keys <= rows[:, None]) & (rows[:, None] < ends[keys])
+            distance = torch.where(ancestor, depths[rows, None] - depths[keys], -1)
+            blocks.append(Block(keys[None], distance[None]))
+        return blocks
+
+
+def pack_groups(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[Pack]:
+    """Packs of at most `budget` tokens, but for one trajectory that is longer by itself.
+
+    A group is split between packs only if it fits in none.
+    """
+    batch: list[Example] = []
+    for group in groups:
+        whole = _size(group) <= budget
+        for part in [group] if whole else [[example] for example in _in_order(group)]:
+            if batch and _size([*batch, *part]) > budget:
+                yield _pack(batch)
+                batch = []
+            batch += part
+    if batch:
+        yield _pack(batch)
+
+
+def _pack(examples: Sequence[Example]) -> Pack:
+    pack = Pack()
+    path: list[int] = []
+    for example, shared in _with_overlap(examples):
+        inputs, trajectory = example.inputs, example.trajectory
+        fresh = range(len(pack.ids), len(pack.ids) + len(inputs) - shared)
+        path = [*path[:shared], *fresh]
+        pack.ids += inputs[shared:]
+        pack.depths += range(shared, len(inputs))
+        pack.ends += fresh
+        for index in path:
+            pack.ends[index] = len(pack.ids)
+        for position in range(1, len(trajectory.tokens)):
+            if trajectory.loss_mask[position]:
+                logprobs = trajectory.logprobs
+                pack.sources.append(path[position - 1])
+                pack.labels.append(trajectory.tokens[position])
+                pack.temperatures.append(trajectory.temperatures[position] or 1.0)
+                pack.advantages.append(example.advantage)
+                pack.sampler_logprobs.append(logprobs[position] if logprobs else torch.nan)
+    return pack
+
+
+def _size(examples: Sequence[Example]) -> int:
+    return sum(len(example.inputs) - shared for example, shared in _with_overlap(examples))
+
+
+def _in_order(examples: Sequence[Example]) -> list[Example]:
+    return sorted(examples, key=lambda example: example.inputs)
+
+
+def _with_overlap(examples: Sequence[Example]) -> Iterator[tuple[Example, int]]:
+    """Sorted, which is depth-first order, each with the length that it shares with the last."""
+    previous: list[int] = []
+    for example in _in_order(examples):
+        inputs = example.inputs
+        differences = (n for n, (a, b) in enumerate(zip(previous, inputs, strict=False)) if a != b)
+        yield example, next(differences, min(len(previous), len(inputs)))
+        previous = inputs

@@ -1,0 +1,55 @@
+"""The trainer's settings. Apart from the trainer, so that reading a config needs no torch."""
+
+from pydantic import Field
+
+from treadle.core.settings import CodeName, Settings
+
+
+class LoraSettings(Settings):
+    rank: int = Field(16, gt=0)
+    """The adapter's rank."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by `alpha / rank`."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """Names of the linear layers to adapt. Unset: all but the output layer."""
+
+
+class TrainSettings(Settings):
+    steps: int = Field(100, ge=0, lt=1_000_000)
+    """Optimiser updates. A batch with nothing to learn from is not a step."""
+    group_size: int = Field(8, gt=0)
+    """Episodes on one task, compared with each other."""
+    groups_per_step: int = Field(4, gt=0)
+    """Groups collected for one step."""
+    lora: LoraSettings | None = LoraSettings()
+    """`null` trains the full weights."""
+    learning_rate: float | None = Field(None, gt=0)
+    """For AdamW. Unset: 2e-5 with LoRA, 1e-6 with full weights."""
+    weight_decay: float = Field(0, ge=0)
+    """For AdamW."""
+    max_grad_norm: float = Field(1, gt=0)
+    """A longer gradient is scaled down to this."""
+    loss: CodeName = "grpo"
+    """`grpo`, `sft`, or `file.py:function`."""
+    advantage: CodeName = "centered"
+    """`centered` (score minus the group's mean), `standardized`, or `file.py:function`."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The importance ratio is clipped at 1 minus this..."""
+    clip_high: float = Field(0.28, ge=0)
+    """...and at 1 plus this."""
+    kl: float = Field(0, ge=0)
+    """Weight of the KL penalty against the starting weights, added to any loss."""
+    tokens_per_pass: int = Field(2048, gt=0)
+    """Tokens in one forward and backward pass. It changes memory use, not the gradient."""
+    max_staleness: int = Field(4, ge=0)
+    """A group sampled more steps ago than this is skipped."""
+    max_skipped_groups: int = Field(128, gt=0)
+    """The run stops after this many groups in a row with nothing to learn from."""
+    checkpoint_every: int = Field(1, gt=0)
+    """Steps between checkpoints. A crash rolls back the steps since the last."""
+    keep_checkpoints: int = Field(3, gt=0)
+    """Older ones are deleted."""
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (2e-5 if self.lora else 1e-6)

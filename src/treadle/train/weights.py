@@ -1,0 +1,91 @@
+"""The trainable weights: a LoRA adapter or the full model, in the formats that others read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from treadle.core.errors import ConfigError, ModelError, describe
+from treadle.engines.base import EngineSettings
+from treadle.engines.local.model import LocalModel
+from treadle.store.checkpoints import read_manifest
+from treadle.train.settings import LoraSettings
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def load_model(name: str, checkpoint: Path | None, settings: EngineSettings) -> LocalModel:
+    """The model `name`, or a checkpoint of it: full weights or an adapter."""
+    if checkpoint is None:
+        return LocalModel(name, settings)
+    if (checkpoint / "config.json").is_file():
+        return LocalModel(str(checkpoint), settings)
+    try:
+        base = json.loads((checkpoint / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, KeyError) as error:
+        raise ModelError(
+            f"{checkpoint} is not a checkpoint: it has no usable config.json or {_ADAPTER_CONFIG}"
+        ) from error
+    if base != name and not read_manifest(Path(base)):  # It may adapt a warm-up's full weights.
+        raise ModelError(f"{checkpoint} is an adapter for {base}, but the model is {name}")
+    model = LocalModel(base, settings)
+    try:
+        model.module = PeftModel.from_pretrained(model.module, checkpoint, is_trainable=True).eval()
+    except Exception as error:
+        raise ModelError(f"cannot load {checkpoint}: {describe(error)}") from error
+    return model
+
+
+def make_trainable(model: LocalModel, lora: LoraSettings | None, seed: int) -> None:
+    """Adds an adapter, goes on with the one that is there, or merges that to train everything."""
+    module = model.module
+    if lora is None:
+        if isinstance(module, PeftModel):
+            module = module.merge_and_unload()
+        module.requires_grad_(True)
+    elif isinstance(module, PeftModel):
+        found: Any = module.peft_config["default"]
+        if (found.r, found.lora_alpha) != (lora.rank, lora.alpha):
+            raise ConfigError(
+                f"train.lora: the starting adapter has rank {found.r} and alpha "
+                f"{found.lora_alpha:g}; set the same"
+            )
+    else:
+        names = {name.rpartition(".")[2] for name, _ in module.named_modules()}
+        # peft ignores a misspelt name as long as another one matches.
+        if unknown := [t for t in lora.targets or () if t.rpartition(".")[2] not in names]:
+            raise ConfigError(f"train.lora.targets: the model has no layer {', '.join(unknown)}")
+        torch.manual_seed(seed)
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.alpha,  # type: ignore[arg-type]
+            target_modules=lora.targets or "all-linear",
+        )
+        try:
+            module = get_peft_model(module, config)
+        except ValueError as error:
+            raise ConfigError(f"train.lora.targets: {describe(error)}") from error
+    model.module = module.eval()
+
+
+def save_weights(model: LocalModel, tokenizer: Any, folder: Path) -> None:
+    if isinstance(model.module, PeftModel):
+        model.module.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # An empty form of a model card.
+    else:
+        model.module.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def restore_weights(model: LocalModel, folder: Path) -> None:
+    """Overwrites the trainable weights in place."""
+    if isinstance(model.module, PeftModel):
+        set_peft_model_state_dict(model.module, load_file(folder / "adapter_model.safetensors"))
+    else:
+        saved = AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype)
+        model.module.load_state_dict(saved.state_dict())
