@@ -156,6 +156,7 @@ class Skip(StrEnum):
 class Member(Struct, frozen=True):
     """What a trainer needs of one episode."""
 
+    reward: float
     score: float
     """The reward, after the environment has rescored the group."""
     passed: bool

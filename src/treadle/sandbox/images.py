@@ -21,7 +21,8 @@ from treadle.sandbox.base import Image, SandboxSettings
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TREADLE_CACHE") or caches / "treadle").resolve()
 
 
 def build_image(dockerfile: Path, settings: SandboxSettings, timeout: float) -> Image:
@@ -69,7 +70,7 @@ def _cached(record: Path) -> Image | None:
 def _scratch() -> Iterator[Path]:
     """One process builds at a time, and clears away what a killed one left."""
     (cache_folder() / "layers").mkdir(parents=True, exist_ok=True)
-    cache_folder().chmod(0o700)  # Images hold set-user-id programs.
+    (cache_folder() / "layers").chmod(0o700)  # Images hold set-user-id programs.
     with (cache_folder() / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         scratch = cache_folder() / "scratch"

@@ -16,7 +16,7 @@ async def enforce(proc: Path, limit_mb: int) -> None:
     with contextlib.suppress(OSError):  # The sandbox is gone.
         while True:
             await asyncio.sleep(_INTERVAL)
-            usage = {entry: _kilobytes(entry) for entry in proc.glob("[0-9]*")}
+            usage = {path: _kilobytes(path) for path in proc.iterdir() if path.name.isdigit()}
             excess = sum(usage.values()) - limit_mb * 1024
             while excess > 0:
                 largest = max(usage, key=usage.__getitem__)

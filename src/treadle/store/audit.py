@@ -43,7 +43,8 @@ _RULES = {
     """,
     "episodes left running or without a score in a closed group": """
         SELECT e.id FROM episodes e JOIN groups g ON g.id = e.group_id WHERE g.state != 'open'
-        AND (e.state = 'running' OR e.state = 'scored' AND score IS NULL AND g.reason IS NOT 'stale')
+        AND (e.state = 'running'
+            OR e.state = 'scored' AND score IS NULL AND g.reason IS NOT 'stale')
     """,
     "groups that started more or fewer episodes than they hold": """
         SELECT id FROM groups

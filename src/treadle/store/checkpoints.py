@@ -28,8 +28,8 @@ def fingerprint(before: str, groups: Iterable[Group]) -> str:
     chain = hashlib.sha256(before.encode())
     for group in groups:
         members = [
-            (member.score, [(t.tokens, t.loss_mask, t.logprobs) for t in member.trajectories])
-            for member in group.members
+            (m.reward, m.score, [(t.tokens, t.loss_mask, t.logprobs) for t in m.trajectories])
+            for m in group.members
         ]
         chain.update(msgspec.msgpack.encode((group.id, members)))
     return chain.hexdigest()

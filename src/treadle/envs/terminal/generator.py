@@ -61,7 +61,7 @@ def _test_script(before: Tree, after: Tree) -> str:
             "shopt -s globstar nullglob dotglob; passed=0 stray=",
             f"for f in **; do case $f in {'|'.join(before | after)}) ;; *) stray=1;; esac; done",
             *(
-                f"if [[ {test} ]]; then ((++passed)); echo 'yes: {name}'; else echo 'no: {name}'; fi"
+                f"[[ {test} ]] && ((++passed)) && echo 'yes: {name}' || echo 'no: {name}'"
                 for name, test in tests.items()
             ),
             f"echo $((passed * 1000000 / {len(tests)}))e-6 > /logs/verifier/reward.txt",

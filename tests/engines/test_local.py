@@ -1,0 +1,115 @@
+import asyncio
+import random
+
+import pytest
+import torch
+
+from helpers import plain_logprobs, plain_model, save_tiny_model
+from treadle.core.errors import EngineError, ModelError
+from treadle.engines.base import EngineSettings, Request
+from treadle.engines.local.engine import LocalEngine
+from treadle.engines.local.model import LocalModel, pick_dtype
+
+SETTINGS = EngineSettings(dtype="float32", cache_mb=1)
+PROMPT = list(range(100))
+
+
+def request(prompt, max_tokens, seed=0):
+    return Request(prompt, max_tokens, 1.0, frozenset(), seed)
+
+
+def assert_exact(reference, prompt, sample):
+    expected = plain_logprobs(reference, prompt + sample.ids)[len(prompt) :]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+async def test_a_group_s_prompt_is_computed_once(model):
+    engine = LocalEngine(model, SETTINGS)
+    await asyncio.gather(*(engine.generate(request(PROMPT, 1, seed)) for seed in range(8)))
+    assert engine.computed_tokens == len(PROMPT)
+
+
+async def test_a_later_turn_computes_only_what_it_adds(model):
+    engine = LocalEngine(model, SETTINGS)
+    first = await engine.generate(request(PROMPT, 5))
+    before = engine.computed_tokens
+    await engine.generate(request([*PROMPT, *first.ids, 7, 8, 9], 1))
+    assert engine.computed_tokens - before == 4  # With the last sampled token, never yet read.
+
+
+async def test_a_request_joins_a_batch_that_is_already_running(model):
+    engine = LocalEngine(model, SETTINGS)
+    long = asyncio.create_task(engine.generate(request([1], 300)))
+    while not engine.computed_tokens:
+        await asyncio.sleep(0)
+    await engine.generate(request([2], 2))
+    assert not long.done()
+    await long
+
+
+async def test_new_weights_never_meet_the_old_cache(model, tiny):
+    engine, reference = LocalEngine(model, SETTINGS), plain_model(tiny)
+    await engine.generate(request(PROMPT, 4))
+    with torch.no_grad():
+        for module in (model.module, reference):
+            module.model.layers[0].self_attn.v_proj.weight.mul_(-2)
+    await engine.update(1)
+    assert_exact(reference, PROMPT, await engine.generate(request(PROMPT, 4)))
+
+
+async def test_sessions_that_outgrow_the_cache_stay_exact(model, tiny):
+    engine, reference = LocalEngine(model, SETTINGS), plain_model(tiny)
+
+    async def session(seed):
+        rng, tokens = random.Random(seed), PROMPT[: seed % 3 * 50]
+        for _ in range(4):
+            tokens = tokens + [rng.randrange(256) for _ in range(rng.randint(1, 250))]
+            sample = await engine.generate(request(tokens, rng.randint(1, 6), seed))
+            assert_exact(reference, tokens, sample)
+            tokens = tokens + sample.ids
+
+    await asyncio.gather(*map(session, range(24)))
+    capacity = (1 << 20) // model.cache_bytes_per_token
+    assert engine.computed_tokens > 2 * capacity
+
+
+async def test_a_fault_fails_the_running_requests_and_not_the_next(model):
+    engine = LocalEngine(model, SETTINGS)
+    with pytest.raises(EngineError, match="sampling failed"):
+        await engine.generate(request([1, 99999], 1))
+    assert len((await engine.generate(request([1, 2], 3))).ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("mistral", {"sliding_window": 16}),
+        ("gemma3_text", {"sliding_window": 16, "sliding_window_pattern": 2}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("gpt2", {}),
+    ],
+)
+async def test_other_architectures_are_exact(tmp_path, kind, options):
+    folder = save_tiny_model(tmp_path, kind, **options)
+    engine = LocalEngine(LocalModel(str(folder), SETTINGS), SETTINGS)
+    assert_exact(plain_model(folder), PROMPT, await engine.generate(request(PROMPT, 6)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [("gemma2", {}, "softcap"), ("lfm2", {"full_attn_idxs": [1]}, "convolutional")],
+)
+def test_a_model_that_would_be_silently_wrong_is_refused(tmp_path, kind, options, cause):
+    with pytest.raises(ModelError, match=cause):
+        LocalModel(str(save_tiny_model(tmp_path, kind, **options)), SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype"),
+    [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)],
+)
+def test_bfloat16_is_chosen_only_where_the_cpu_has_it(monkeypatch, features, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert pick_dtype("auto", torch.device("cpu")) == dtype

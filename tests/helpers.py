@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from treadle.engines.base import Sample
+from treadle.gateway.session import Policy
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TREADLE = str(Path(sys.executable).with_name("treadle"))
+ROOT = Path(__file__).parent.parent
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_tiny_model(folder, kind="llama", **options):
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    sizes = {
+        "vocab_size": 258,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.2,
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **{**sizes, **options})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def plain_model(name):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def plain_logprobs(module, tokens, temperature=1.0):
+    """Each token's logprob by an ordinary forward pass, with 0 for the first."""
+    import torch
+
+    ids = torch.tensor([tokens], device=module.device)
+    logprobs = (module(input_ids=ids).logits[0, :-1].float() / temperature).log_softmax(-1)
+    return torch.nn.functional.pad(logprobs.gather(-1, ids[0, 1:, None])[:, 0], (1, 0))
+
+
+class ScriptedEngine:
+    """Says given ids or raises given errors, to make cases that a model makes only by chance."""
+
+    context_length = 4096
+    policy_version = 0
+
+    def __init__(self, close_id, replies):
+        self.close_id, self.replies, self.requests = close_id, iter(replies), []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        reply = next(self.replies)
+        if isinstance(reply, Exception):
+            raise reply
+        ids = reply[: request.max_tokens]
+        reason = "stop" if ids[-1] == self.close_id else "length"
+        return Sample(ids, [-0.5] * len(ids), reason, self.policy_version)
+
+
+def scripted(codec, replies):
+    ids = (codec.encode_reply(r) if isinstance(r, str) else r for r in replies)
+    return Policy(codec, ScriptedEngine(codec.close_id, ids), frozenset({codec.close_id}))
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+LETTERS_ENV = """
+import treadle
+
+class Letters(treadle.Env):
+    def tasks(self):
+        return [treadle.Task(f"t{n}", f"Say something about {n}.") for n in range(20)]
+
+    async def run(self, task, episode):
+        text = (await episode.chat(task.prompt)).text + (await episode.chat("More.")).text
+        return sum(c.isascii() and c.isalpha() for c in text) / 12
+"""
+
+
+def letters_config(folder, model, env=LETTERS_ENV):
+    """A config that a tiny model can learn: the reward is the share of letters in its replies."""
+    config = {
+        "model": str(model),
+        "env": {"name": "env.py:Letters"},
+        "sampling": {"max_tokens": 6},
+        "train": {"steps": 3, "group_size": 4, "groups_per_step": 2, "learning_rate": 0.01},
+        "eval": {"tasks": 4},
+        "engine": {"dtype": "float32", "device": "cpu", "cache_mb": 16},
+    }
+    return write_files(folder, {"env.py": env, "run.yaml": json.dumps(config)}) / "run.yaml"
+
+
+def cli(*arguments, **options):
+    command = [TREADLE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=1200, **options)
+
+
+def processes_with(word):
+    """The command lines on this machine that hold `word`."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            line = path.read_bytes().replace(b"\0", b" ").decode(errors="replace")
+        except OSError:
+            continue
+        if word in line:
+            found.append(line)
+    return found

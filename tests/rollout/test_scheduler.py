@@ -1,0 +1,165 @@
+import asyncio
+import itertools
+from contextlib import suppress
+
+import pytest
+
+import treadle
+from helpers import scripted
+from treadle.core.errors import EngineError, RunError, SandboxError
+from treadle.core.progress import Progress
+from treadle.gateway.session import SamplingSettings
+from treadle.rollout.evaluation import EvalSettings, Evaluator, pass_at, wilson
+from treadle.rollout.runner import Runner
+from treadle.rollout.scheduler import RolloutSettings, Scheduler
+from treadle.rollout.tasks import TaskOrder, split_tasks
+from treadle.sandbox.base import SandboxSettings
+from treadle.store.audit import audit
+from treadle.store.ledger import write_run
+
+TASKS = {name: treadle.Task(name, "hi") for name in "abcd"}
+
+
+class Outcomes(treadle.Env):
+    """Each episode talks once, then returns, raises or awaits the next of `outcomes`."""
+
+    def __init__(self, outcomes):
+        self.outcomes = iter(outcomes)
+
+    def tasks(self):
+        return TASKS.values()
+
+    async def run(self, task, episode):
+        with suppress(EngineError):
+            await episode.chat(task.prompt)
+        outcome = next(self.outcomes)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return await outcome(episode) if callable(outcome) else outcome
+
+
+def runner(codec, env, replies=None, timeout=60):
+    policy = scripted(codec, replies or itertools.repeat("ok"))
+    return Runner(env, policy, SamplingSettings(max_context=200), SandboxSettings(), timeout)
+
+
+def scheduler(ledger, codec, env, **settings):
+    return Scheduler(ledger, runner(codec, env), TASKS, RolloutSettings(**settings), 0, Progress())
+
+
+def never(episode):
+    return asyncio.Event().wait()
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    with write_run(tmp_path) as ledger:
+        ledger.open_generation({})
+        ledger.add_tasks((task, "train") for task in TASKS.values())
+        yield ledger
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [
+        (float("nan"), "the reward is nan"),
+        (None, "the reward is None"),
+        ("1", "the reward is '1'"),
+        (treadle.Reward(1, {"part": float("inf")}), "the metric part is inf"),
+        (KeyError("oops"), "KeyError: 'oops'"),
+        (SandboxError("no sandbox"), "no sandbox"),
+        (never, "still waiting for the environment"),
+    ],
+)
+async def test_our_failure_is_never_a_score(codec, outcome, cause):
+    record = await runner(codec, Outcomes([outcome]), timeout=0.2).run(TASKS["a"], 0)
+    assert record.reward is None and cause in record.failure
+
+
+async def test_an_engine_fault_fails_the_episode_even_if_the_agent_hides_it(codec):
+    record = await runner(codec, Outcomes([0.0]), [EngineError("down")]).run(TASKS["a"], 0)
+    assert (record.reward, record.failure) == (None, "down")
+
+
+async def test_running_out_of_context_is_the_model_s_doing(codec):
+    env = Outcomes([lambda episode: episode.chat("word " * 500)])
+    record = await runner(codec, env).run(TASKS["a"], 0)
+    assert (record.reward, record.failure) == (0, None)
+
+
+async def test_an_environment_can_open_a_sandbox(codec):
+    async def compute(episode):
+        async with episode.sandbox() as sandbox:
+            return treadle.Reward(float((await sandbox.run("echo $((6 * 7))")).output), {"a": 2})
+
+    record = await runner(codec, Outcomes([compute])).run(TASKS["a"], 0)
+    assert (record.reward, record.metrics["a"]) == (42, 2)
+
+
+async def test_a_failed_episode_is_retried_within_a_bound_and_left_out(ledger, codec, tmp_path):
+    env = Outcomes([1.0, OSError(), 1.0, OSError(), OSError()])
+    await scheduler(ledger, codec, env, retries=1).collect(1, 3, "")
+    assert [member.score for member in ledger.group(1).members] == [1, 1]
+    assert ledger.episode_counts() == {"failed": 3, "scored": 2}
+    assert audit(tmp_path).ok
+
+
+async def test_a_run_whose_episodes_keep_failing_stops_with_the_cause(ledger, codec):
+    env = Outcomes(itertools.repeat(SandboxError("no sandbox")))
+    with pytest.raises(RunError, match=r"keep failing.*no sandbox"):
+        await scheduler(ledger, codec, env, max_failed_groups=3).collect(1000, 2, "")
+    assert not ledger.ready_groups()
+
+
+async def test_an_interrupted_group_keeps_its_episodes_and_its_task(ledger, codec):
+    env = Outcomes([0.25, never])
+    collecting = asyncio.create_task(scheduler(ledger, codec, env).collect(1, 2, ""))
+    while "scored" not in ledger.episode_counts():
+        await asyncio.sleep(0)
+    collecting.cancel()
+    await asyncio.wait([collecting])
+    ledger.interrupt_episodes()
+
+    await scheduler(ledger, codec, Outcomes(itertools.repeat(1.0)), retries=0).collect(4, 2, "")
+    groups = [ledger.group(id_) for id_ in ledger.ready_groups()]
+    assert [member.score for member in groups[0].members] == [0.25, 1]
+    assert sorted(group.task for group in groups) == list("abcd")
+
+
+async def test_an_environment_can_rescore_a_group(ledger, codec):
+    env = Outcomes([3.0, 5.0])
+    env.rescore = lambda task, episodes: [-episode.reward for episode in episodes]
+    await scheduler(ledger, codec, env).collect(1, 2, "")
+    assert [(e.record.reward, e.score) for e in ledger.group_episodes(1)] == [(3, -3), (5, -5)]
+
+
+async def test_an_evaluation_counts_scored_episodes_alone(ledger, codec):
+    env = Outcomes([1.0, 0.6, 1.0, OSError()])
+    tasks, rollout = {name: TASKS[name] for name in "ab"}, RolloutSettings(retries=0)
+    settings = EvalSettings(samples=2)
+    evaluator = Evaluator(ledger, runner(codec, env), tasks, settings, rollout, 0, Progress())
+    result = await evaluator.evaluate(0)
+    assert (result.pass_rate, result.failed, result.pass_at_k) == (0.75, 1, {"1": 0.75, "2": 1})
+    assert ledger.evaluations() == [result] and not ledger.ready_groups()
+
+
+def test_the_statistics_match_worked_values():
+    assert wilson(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert pass_at(2, [True, False, False, False]) == pytest.approx(0.5)
+
+
+def test_the_split_follows_the_seed_and_never_moves():
+    tasks = [treadle.Task(str(n), "") for n in range(100)]
+    split = split_tasks(tasks, 0, 64, 0.2, {})
+    assert list(split.values()).count("eval") == 20
+    assert split == split_tasks(tasks[::-1], 0, 64, 0.2, {}) != split_tasks(tasks, 1, 64, 0.2, {})
+    more = [*tasks, *(treadle.Task(f"new{n}", "") for n in range(100))]
+    grown = split_tasks(more, 0, 64, 0.2, split)
+    assert grown.items() >= split.items() and list(grown.values()).count("eval") == 20
+
+
+def test_every_epoch_has_every_task_in_a_new_order():
+    order = TaskOrder(list("abcdefgh"), seed=0)
+    first, second = ([order[draw] for draw in range(start, start + 8)] for start in (0, 8))
+    assert first != second and sorted(first) == sorted(second) == list("abcdefgh")
+    assert TaskOrder(list("hgfedcba"), seed=0)[11] == second[3]

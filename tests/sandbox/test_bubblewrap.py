@@ -1,0 +1,71 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from helpers import processes_with
+from treadle.core.errors import SandboxError
+from treadle.sandbox.base import Image, SandboxSettings
+from treadle.sandbox.bubblewrap import open_sandbox
+
+OWNER = """
+import asyncio
+from treadle.sandbox.base import Image, SandboxSettings
+from treadle.sandbox.bubblewrap import open_sandbox
+
+async def main():
+    async with open_sandbox(Image(), SandboxSettings()) as box:
+        await box.run("echo x > /tmp/f; trap '' TERM HUP; setsid sleep $((6300 + 7)) & sleep 0.1")
+        print("running", flush=True)
+        await box.run("sleep $((6300 + 7))")
+
+asyncio.run(main())
+"""
+
+
+def test_killing_treadle_leaves_no_process_file_or_mount(tmp_path):
+    mounts = Path("/proc/mounts").read_text()
+    env = {**os.environ, "TMPDIR": str(tmp_path), "HOME": str(tmp_path)}
+    with subprocess.Popen(
+        [sys.executable, "-c", OWNER], stdout=subprocess.PIPE, env=env, cwd=tmp_path
+    ) as owner:
+        assert owner.stdout.readline() == b"running\n"
+        assert processes_with("sleep 6307")
+        owner.kill()
+    deadline = time.monotonic() + 30
+    while processes_with("sleep 6307") and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not processes_with("sleep 6307")
+    assert not list(tmp_path.iterdir())
+    assert Path("/proc/mounts").read_text() == mounts
+
+
+async def test_the_host_image_holds_nothing_private():
+    async with open_sandbox(Image(), SandboxSettings()) as box:
+        listing = await box.run("find /home /root /opt /var /run /usr/local /etc -xdev -type f")
+    assert sorted(listing.output.split()) == [
+        *("/etc/group", "/etc/hosts", "/etc/ld.so.cache", "/etc/passwd")
+    ]
+
+
+async def test_a_sandbox_killed_from_outside_is_our_failure():
+    async with open_sandbox(Image(), SandboxSettings()) as box:
+        os.kill(box._holder._pid, signal.SIGKILL)
+        with pytest.raises(SandboxError, match="killed from outside"):
+            await box.run("sleep 30")
+
+
+async def test_killing_everything_from_inside_is_not():
+    async with open_sandbox(Image(), SandboxSettings()) as box:
+        await box.run("echo kept > f; kill -9 1; kill -9 -1; sleep 0.2")
+        assert (await box.run("cat f")).output == "kept\n"
+
+
+async def test_a_sandbox_that_cannot_start_says_why():
+    with pytest.raises(SandboxError, match=r"did not start.*no-such-layer"):
+        async with open_sandbox(Image(layers=["/no-such-layer"]), SandboxSettings()):
+            pass
