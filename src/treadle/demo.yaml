@@ -6,17 +6,13 @@ env:
 
 agent:
   system_prompt: You are at a bash shell. Reply with one command and nothing else.
-  # The example shows the form of a reply. No task is solved by its command.
-  examples:
-    - task: Show the file todo.txt.
-      command: cat todo.txt
   max_turns: 1
 
 sampling:
-  max_tokens: 24
+  max_tokens: 16
 
 train:
-  steps: 30
+  steps: 25
   group_size: 8
   groups_per_step: 4
   learning_rate: 1.0e-3

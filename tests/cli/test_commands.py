@@ -47,7 +47,7 @@ def episodes_in(folder):
 
 def start_until_it_progresses(config, folder, *options):
     before = episodes_in(folder)
-    command = [TREADLE, "train", config, "--run", folder, *options]
+    command = ["env", "--default-signal", TREADLE, "train", config, "--run", folder, *options]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     while episodes_in(folder) == before:
         assert process.poll() is None, process.stderr.read()

@@ -53,7 +53,9 @@ def assert_same_weights(first, second):
 
 @pytest.mark.parametrize("overrides", [(), (FULL,), ("engine.dtype=bfloat16",)])
 async def test_reward_rises_and_each_step_is_logged(train, overrides):
-    status = await train("train.steps=20", "eval.every=8", "eval.samples=8", *overrides)
+    status = await train(
+        "train.steps=20", "train.group_size=32", "eval.every=8", "eval.samples=16", *overrides
+    )
     assert [result.step for result in status.evals] == [0, 8, 16, 20]
     assert status.evals[-1].metrics["reward"] > status.evals[0].metrics["reward"] + 0.15
     logged = {"reward", "loss", "entropy", "grad_norm", "logprob_gap", "time/rollout"}

@@ -49,6 +49,7 @@ class _Output(asyncio.SubprocessProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.process = cast(asyncio.SubprocessTransport, transport)
+        self.stdin = cast(asyncio.WriteTransport, self.process.get_pipe_transport(0))
         self.pipe = cast(asyncio.ReadTransport, self.process.get_pipe_transport(1))
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
@@ -109,6 +110,7 @@ class Bash:
 
     async def start(self) -> None:
         await self.close()
+        self._group = 0
         _, self._output = await asyncio.get_running_loop().subprocess_exec(
             lambda: _Output(self._settings.max_output),
             *self._launch,
@@ -165,25 +167,29 @@ class Bash:
             )
 
     async def close(self) -> None:
-        """Ends this side of the shell. What is left inside ends with the sandbox."""
+        """Ends the shell. Its background jobs end with the sandbox."""
         output, self._output = self._output, None
         if output is None:
             return
-        if output.exited.is_set():  # Read its last words, unless a job holds the pipe open.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(output.drained.wait(), 0.1)
-        else:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(output.process.get_pid(), signal.SIGKILL)
         try:
-            await output.exited.wait()
+            if output.exited.is_set():  # Read its last words, unless a job holds the pipe open.
+                await _happens(output.drained, 0.1)
+                return
+            # Ended from inside, so that the launcher reaps its child. An orphan would hold the
+            # sandbox open until the machine's init got round to it.
+            output.stdin.close()
+            if output.status is None and self._group:
+                await self._signal_group(self._group, signal.SIGKILL)
+            if not await _happens(output.exited, INTERRUPT_GRACE):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(output.process.get_pid(), signal.SIGKILL)
+                await output.exited.wait()
         finally:
             output.process.close()
 
     def _send(self, output: _Output, marker: str, script: str) -> None:
         output.expect(marker)
-        pipe = cast(asyncio.WriteTransport, output.process.get_pipe_transport(0))
-        pipe.write(script.encode(errors="replace"))
+        output.stdin.write(script.encode(errors="replace"))
 
     async def _interrupt(self, output: _Output) -> None:
         """Ctrl-C spares the shell and its background jobs. If it is ignored, they all go."""
@@ -207,3 +213,9 @@ async def _wait(
     except TimeoutError:
         return "time" if output.status is None else None
     return None
+
+
+async def _happens(event: asyncio.Event, timeout: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), timeout)
+    return event.is_set()

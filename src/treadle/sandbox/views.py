@@ -47,7 +47,9 @@ def verifier(holder: Holder, private: str, image: Image, settings: SandboxSettin
 
 
 def _view(files: list[str], image: Image, settings: SandboxSettings, path: str) -> list[str]:
-    command = ["/bwrap/bin/bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--new-session"]
+    # Started in the background, we ignore SIGINT, and the shell must not inherit that.
+    command = ["/usr/bin/env", "--default-signal"]
+    command += ["/bwrap/bin/bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--new-session"]
     if host.bwrap_version() >= (0, 8):
         command += ["--disable-userns"]  # In one, a process could mount a disk with no limit.
     command += ["--cap-drop", "ALL"]

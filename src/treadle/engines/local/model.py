@@ -49,7 +49,7 @@ class LocalModel:
         except Exception as error:
             raise ModelError(f"model: cannot load {name!r}: {describe(error)}") from error
         # Dropout stays off in training too, or the trainer's logprobs would not be the sampler's.
-        self.module: Any = module.to(self.device).eval()  # type: ignore[arg-type]
+        self.module: Any = module.to(self.device).eval()
         self.context_length: int = getattr(
             module.config.get_text_config(), "max_position_embeddings", 1 << 20
         )
