@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import yaml
 from pydantic import Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from treadle.agents.command import AgentSettings
 from treadle.core import yamlfile
@@ -91,18 +92,20 @@ def check_resumable(stored: Mapping[str, Any], config: Config, run: Path) -> Non
         )
 
 
-def known_keys(kind: type[Settings] = Config, prefix: str = "") -> Iterator[str]:
+def known_keys(kind: type[Settings] = Config, prefix: str = "") -> dict[str, FieldInfo]:
+    keys = {}
     for name, field in kind.model_fields.items():
-        yield prefix + name
+        keys[prefix + name] = field
         for inner in (field.annotation, *get_args(field.annotation)):
             if isinstance(inner, type) and issubclass(inner, Settings):
-                yield from known_keys(inner, f"{prefix}{name}.")
+                keys |= known_keys(inner, f"{prefix}{name}.")
+    return keys
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        keys = list(known_keys())
+        keys = known_keys()
         misplaced = [known for known in keys if known.endswith(f".{problem['loc'][-1]}")]
         advice = f"; did you mean {' or '.join(misplaced)}?" if misplaced else hint(key, keys)
         return f"unknown key {key}{advice}"

@@ -34,9 +34,9 @@ class TrainSettings(Settings):
     advantage: CodeName = "centered"
     """`centered` (score minus the group's mean), `standardized`, or `file.py:function`."""
     clip_low: float = Field(0.2, ge=0, le=1)
-    """The importance ratio is clipped at 1 minus this..."""
+    """The importance ratio is clipped below at 1 minus this."""
     clip_high: float = Field(0.28, ge=0)
-    """...and at 1 plus this."""
+    """The importance ratio is clipped above at 1 plus this."""
     kl: float = Field(0, ge=0)
     """Weight of the KL penalty against the starting weights, added to any loss."""
     tokens_per_pass: int = Field(2048, gt=0)
@@ -48,7 +48,7 @@ class TrainSettings(Settings):
     checkpoint_every: int = Field(1, gt=0)
     """Steps between checkpoints. A crash rolls back the steps since the last."""
     keep_checkpoints: int = Field(3, gt=0)
-    """Older ones are deleted."""
+    """How many of the newest checkpoints to keep."""
 
     @property
     def rate(self) -> float:
