@@ -11,6 +11,14 @@ from treadle.tokens.codec import ChatCodec
 BASE_ARCHIVE = Path(__file__).parent.parent / ".cache" / "base.tar"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TREADLE_CACHE", str(folder))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def codec():
     return ChatCodec.load(MODEL)
@@ -30,8 +38,8 @@ def model(tiny):
 
 
 @pytest.fixture(scope="session")
-def base_image(tmp_path_factory):
-    """The name of a Debian image that podman and buildah have, in a store of the tests' own."""
+def base_image(tmp_path_factory, cache_folder):
+    """The name of an image that podman and buildah have, in a store of the tests' own."""
     if not BASE_ARCHIVE.exists():
         pytest.fail("the base image is missing; `make test` makes it")
     home = tmp_path_factory.mktemp("containers")
@@ -46,9 +54,8 @@ def base_image(tmp_path_factory):
         patch.setenv("CONTAINERS_CONF", str(home / "containers.conf"))
         patch.setenv("CONTAINERS_STORAGE_CONF", str(home / "storage.conf"))
         patch.setenv("BUILDAH_ISOLATION", "chroot")
-        patch.setenv("TREADLE_CACHE", str(home / "cache"))
         name = "localhost/base:test"
         subprocess.run(["podman", "import", "-q", BASE_ARCHIVE, name], check=True)
         yield name
         as_owner = [] if os.geteuid() == 0 else ["podman", "unshare"]
-        subprocess.run([*as_owner, "rm", "-rf", home / "graph", home / "cache"], check=False)
+        subprocess.run([*as_owner, "rm", "-rf", home / "graph", cache_folder], check=False)

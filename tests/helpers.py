@@ -37,7 +37,7 @@ def save_tiny_model(folder, kind="llama", **options):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 8,
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": 8192,
         "initializer_range": 0.2,
         "bos_token_id": None,
         "pad_token_id": None,

@@ -75,7 +75,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise ConfigError(f"{path}: {problems}") from None
 
 
-def check_resumable(stored: Mapping[str, Any], config: Config, run: Path) -> None:
+def check_resumable(
+    stored: Mapping[str, Any], config: Config, run: Path, unused: tuple[str, ...] = ()
+) -> None:
     """Names the changed keys that would make the rest of a run a different experiment."""
     old, new = (dict(_flatten(data)) for data in (stored, config.to_data()))
     defaults = dict(_flatten(Config.model_construct(model="").to_data()))
@@ -83,7 +85,7 @@ def check_resumable(stored: Mapping[str, Any], config: Config, run: Path) -> Non
     for key in {**old, **new}:
         # A key that the stored config lacks came with a later release, so it was at its default.
         before, now = (values.get(key, defaults.get(key)) for values in (old, new))
-        if before != now and not key.startswith(RESUMABLE):
+        if before != now and not key.startswith(RESUMABLE + unused):
             changes.append(f"{key} was {before!r:.60} and is now {now!r:.60}")
     if changes:
         raise ConfigError(

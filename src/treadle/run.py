@@ -5,7 +5,7 @@ come first.
 """
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -28,7 +28,7 @@ from treadle.store.checkpoints import Checkpoints
 from treadle.store.ledger import Ledger, write_run
 from treadle.store.reader import DATABASE
 from treadle.tokens.codec import ChatCodec
-from treadle.train.recovery import recover
+from treadle.train.recovery import recover, step_to_evaluate
 
 if TYPE_CHECKING:
     from treadle.engines.local.model import LocalModel
@@ -46,13 +46,13 @@ async def train(config: Config, folder: Path, progress: Progress) -> None:
         from treadle.train.loop import Loop
         from treadle.train.trainer import Trainer
 
-        model = run.load_model(config.start_from)
+        model = run.load_model(run.config.start_from)
         trainer = Trainer(model, run.codec.tokenizer, settings, config.seed)
         ledger = run.begin()
-        if run.last:
-            log.info("resuming after step %d", run.last.number)
-            trainer.restore(Checkpoints(folder).path(run.last))
-        runner = await run.runner(model, run.last.version if run.last else 0)
+        if last := run.find_step(recover):
+            log.info("resuming after step %d", last.number)
+            trainer.restore(Checkpoints(folder).path(last))
+        runner = await run.runner(model, last.version if last else 0)
         await Loop(
             ledger=ledger,
             trainer=trainer,
@@ -61,16 +61,17 @@ async def train(config: Config, folder: Path, progress: Progress) -> None:
             evaluator=run.evaluator(runner),
             settings=settings,
             progress=progress,
-            last=run.last,
+            last=last,
         ).run()
 
 
 async def rollout(config: Config, folder: Path, groups: int, progress: Progress) -> None:
     """Collects with the run's newest weights until `groups` groups are waiting for a trainer."""
     async with _open(config, folder, progress, "train") as run:
-        model = run.load_model(run.newest_weights)
+        last = run.find_step(recover)
+        model = run.load_model(run.weights(last))
         ledger = run.begin()
-        scheduler = run.scheduler(await run.runner(model, run.last.version if run.last else 0))
+        scheduler = run.scheduler(await run.runner(model, last.version if last else 0))
         while (missing := groups - len(ledger.ready_groups())) > 0:
             await scheduler.collect(missing, config.train.group_size, "collecting")
 
@@ -80,12 +81,14 @@ async def evaluate(
 ) -> Evaluation:
     """Evaluates `checkpoint`, or else the run's newest weights."""
     async with _open(config, folder, progress, "eval") as run:
-        checkpoint = checkpoint.resolve() if checkpoint else run.newest_weights
+        checkpoint = (
+            checkpoint.resolve() if checkpoint else run.weights(run.find_step(step_to_evaluate))
+        )
         model = run.load_model(checkpoint)
         ledger = run.begin(keep_config=True)
         own = {Checkpoints(folder).path(step).resolve(): step for step in ledger.steps()}
         number: int | None
-        if checkpoint is None or checkpoint == config.start_from:
+        if checkpoint is None or checkpoint == run.config.start_from:
             number, version = 0, 0
         elif step := own.get(checkpoint):
             number, version = step.number, step.version
@@ -109,13 +112,14 @@ class _Run:
     ledger: Ledger | None
     """None until a new run begins."""
     resumed: bool
-    last: Step | None
 
-    @property
-    def newest_weights(self) -> Path | None:
-        if self.last is None:
+    def find_step(self, find: Callable[[Ledger], Step | None]) -> Step | None:
+        return find(self.ledger) if self.ledger and self.resumed else None
+
+    def weights(self, step: Step | None) -> Path | None:
+        if step is None:
             return self.config.start_from
-        return Checkpoints(self.folder).path(self.last).resolve()
+        return Checkpoints(self.folder).path(step).resolve()
 
     def load_model(self, checkpoint: Path | None) -> "LocalModel":
         from treadle.train.weights import load_model
@@ -145,6 +149,12 @@ class _Run:
 
         config = self.config
         engine = LocalEngine(model, config.engine)
+        if engine.context_length < min(model.context_length, config.sampling.max_context):
+            # Episodes would be cut short, and the model scored for it.
+            raise ConfigError(
+                f"the engine's cache holds {engine.context_length} tokens, less than one "
+                "conversation; raise engine.cache_mb or lower sampling.max_context"
+            )
         await engine.update(version)
         policy = Policy(self.codec, engine, model.stop_ids | {self.codec.close_id})
         timeout, demonstrate = config.rollout.timeout, config.train.loss == "sft"
@@ -174,7 +184,10 @@ async def _open(
         # A folder in which nothing was ever scored takes any config: the last one may be why.
         resumed = ledger is not None and _has_results(ledger)
         if ledger and resumed:
-            check_resumable(ledger.config() or {}, config, folder)
+            stored = ledger.config() or {}
+            if stored.get("start_from") and not config.start_from:  # Only `train` has --from.
+                config = config.model_copy(update={"start_from": Path(stored["start_from"])})
+            check_resumable(stored, config, folder, ("train.",) if needs == "eval" else ())
 
         env = load_env(config.env, config.agent, config.sandbox, config.seed)
         found = await usable_tasks(env, progress)
@@ -192,8 +205,7 @@ async def _open(
         progress.begin("loading the model")
         codec = ChatCodec.load(config.model)
         log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
-        last = recover(ledger) if ledger and resumed else None
-        yield _Run(config, folder, progress, stack, env, tasks, codec, ledger, resumed, last)
+        yield _Run(config, folder, progress, stack, env, tasks, codec, ledger, resumed)
 
 
 def _has_results(ledger: Ledger) -> bool:

@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+from msgspec.structs import replace
 
 from helpers import scripted, write_files
 from treadle.agents.command import AgentSettings, parse_command
@@ -153,7 +154,7 @@ async def test_tests_that_the_agent_makes_hang_score_0(attempt):
     ("name", "text", "cause"),
     [
         ("test.sh", "exit 1", "no verdict"),
-        ("test.sh", "sleep 60", "even in an untouched sandbox"),
+        ("test.sh", "sleep 60", "time limit in an untouched sandbox"),
         ("test.sh", "echo nan > /logs/verifier/reward.txt", "no finite reward"),
         ("test.sh", "touch /logs/verifier/reward.txt", "no finite reward"),
         ("test.sh", "echo '[1]' > /logs/verifier/reward.json", "no finite reward"),
@@ -161,17 +162,28 @@ async def test_tests_that_the_agent_makes_hang_score_0(attempt):
         ("test_final_state.py", "", "no verdict"),
     ],
 )
-async def test_a_broken_grader_fails_the_episode(attempt, name, text, cause):
+async def test_a_broken_grader_is_found_before_any_episode(attempt, name, text, cause):
     limit = f"[verifier]\ntimeout_sec = {1 if 'sleep' in text else 60}"
-    record = await attempt({"instruction.md": "x", f"tests/{name}": text, "task.toml": limit})
-    assert record.reward is None and cause in record.failure
+    with pytest.raises(TaskError, match=cause):
+        await attempt({"instruction.md": "x", f"tests/{name}": text, "task.toml": limit})
+
+
+async def test_a_grader_that_crashes_later_fails_the_episode(attempt):
+    files = {**SCRIPT_TASK, "tests/test.sh": "[ -f a ] || echo 0 > /logs/verifier/reward.txt"}
+    record = await attempt(files, "touch a")
+    assert record.reward is None and "no verdict" in record.failure
+
+
+async def test_a_task_that_pays_for_nothing_is_named(attempt, caplog):
+    await attempt({**SCRIPT_TASK, "tests/test.sh": "echo 1 > /logs/verifier/reward.txt"})
+    assert "task passes its tests with nothing done" in caplog.text
 
 
 async def test_task_settings_and_named_rewards(attempt):
     files = {
         "instruction.md": "x",
         "task.toml": "[environment]\nworkdir = '/app'\nenv = {N = '0.25'}\n[verifier.env]\nM = '1'",
-        "tests/test.sh": 'echo "{\\"reward\\": $(cat /app/n), \\"style\\": $M}" '
+        "tests/test.sh": 'echo "{\\"reward\\": $(cat /app/n || echo 0), \\"style\\": $M}" '
         "> /logs/verifier/reward.json",
     }
     record = await attempt(files, "echo $N > n", reward="partial")
@@ -190,7 +202,8 @@ async def test_files_as_windows_saves_them_give_the_same_task(attempt, tmp_path)
     clean = {**SCRIPT_TASK, "task.toml": "[agent]\ntimeout_sec = 5\n"}
     saved = {name.title(): "\ufeff" + text.replace("\n", "\r\n") for name, text in clean.items()}
     first, second = write_files(tmp_path / "a", clean), write_files(tmp_path / "é b", saved)
-    assert read_task(first) == read_task(second)
+    prompt, job = read_task(first)
+    assert read_task(second) == (prompt, replace(job, folder=second))
     assert (await attempt(saved, "touch a")).reward == 1
 
 

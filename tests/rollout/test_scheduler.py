@@ -111,6 +111,27 @@ async def test_a_run_whose_episodes_keep_failing_stops_with_the_cause(ledger, co
     assert not ledger.ready_groups()
 
 
+async def test_a_few_tasks_that_fail_fast_do_not_stop_a_healthy_run(ledger, codec):
+    async def slow(episode):
+        await asyncio.sleep(0.2)
+        return 1.0
+
+    env = Outcomes(itertools.cycle([OSError(), slow]))
+    await scheduler(ledger, codec, env, retries=0, max_failed_groups=3).collect(16, 1, "")
+    assert len(ledger.ready_groups()) == 8
+
+
+async def test_an_evaluation_stopped_by_an_outage_loses_no_task(ledger, codec):
+    def evaluator(outcomes):
+        rollout = RolloutSettings(retries=0, max_failed_groups=2, concurrency=1)
+        run = runner(codec, Outcomes(outcomes))
+        return Evaluator(ledger, run, TASKS, EvalSettings(), rollout, 0, Progress())
+
+    with pytest.raises(RunError):
+        await evaluator(itertools.repeat(OSError())).evaluate(0)
+    assert (await evaluator(itertools.repeat(1.0)).evaluate(0)).tasks == 4
+
+
 async def test_an_interrupted_group_keeps_its_episodes_and_its_task(ledger, codec):
     env = Outcomes([0.25, never])
     collecting = asyncio.create_task(scheduler(ledger, codec, env).collect(1, 2, ""))

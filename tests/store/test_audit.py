@@ -49,6 +49,8 @@ def test_a_sound_run_passes_wherever_it_is_moved(folder):
         (f"UPDATE episodes SET reward = 9 WHERE id = {A_TRAINED_EPISODE}", "not the ones"),
         (f"UPDATE turns SET prompt_ids = x'01000000' WHERE episode = {A_TRAINED_EPISODE}", "ones"),
         (f"UPDATE turns SET prompt_ids = x'01' WHERE episode = {A_TRAINED_EPISODE}", "be read"),
+        ("UPDATE episodes SET reward = 9 WHERE id = 1", "not that of their episodes"),
+        ("UPDATE evaluations SET result = json_set(result, '$.pass_rate', 1)", "not that of"),
         ("UPDATE turns SET logprobs = x'' WHERE episode = 1", "differ in number"),
         ("UPDATE turns SET version = 99 WHERE episode = 1", "never existed"),
         ("UPDATE groups SET state = 'skipped' WHERE id = 1", "no known reason"),

@@ -119,6 +119,34 @@ async def test_a_damaged_newest_checkpoint_is_rolled_back(train, tmp_path):
     status = await train()
     assert [step.policy_version for step in status.steps] == [1, 2, 4]
     assert [result.policy_version for result in status.evals] == [0, 4]
+    assert list(tmp_path.glob("run/set-aside/step-000003*/adapter_model.safetensors"))
+
+
+async def test_checkpoints_without_their_optimiser_evaluate_and_are_never_deleted(
+    train, config, tmp_path
+):
+    await train()
+    for path in tmp_path.glob("run/checkpoints/*/optimizer.pt"):
+        path.unlink()
+    assert (await run.evaluate(config(), tmp_path / "run", None, Progress())).step == 3
+    with pytest.raises(RunError, match="put it back"):
+        await train()
+    assert len(list(tmp_path.glob("run/checkpoints/*"))) == 3
+
+
+async def test_eval_follows_a_run_that_started_from_any_model_folder(train, config, tmp_path, tiny):
+    await train(f"start_from={shutil.copytree(tiny, tmp_path / 'other')}", "train.group_size=3")
+    assert (await run.evaluate(config(), tmp_path / "run", None, Progress())).step == 3
+
+
+async def test_an_evaluation_with_other_settings_is_no_baseline(train, config, tmp_path):
+    await run.evaluate(config("eval.temperature=0"), tmp_path / "run", None, Progress())
+    assert [(e.step, e.temperature) for e in (await train()).evals] == [(0, 0), (0, 1), (3, 1)]
+
+
+async def test_a_cache_too_small_for_one_conversation_is_refused(train):
+    with pytest.raises(ConfigError, match=r"raise engine\.cache_mb"):
+        await train("engine.cache_mb=1")
 
 
 async def test_checkpoints_that_were_moved_away_stop_the_resume(train, tmp_path):

@@ -79,9 +79,10 @@ def then_and_now(folder: Path) -> None:
     """The first and last held-out rates, and one task that shows the difference."""
     with read_run(folder) as run:
         results = [result for result in run.evaluations() if result.step is not None]
-        if len(results) < 2:
+        alike = [result for result in results if result.temperature == results[-1].temperature]
+        if len(alike) < 2:
             return
-        first, last = results[0], results[-1]
+        first, last = alike[0], alike[-1]
         then, now = (
             {e.task: e.record for e in run.evaluation_episodes(result.id) if not e.record.failure}
             for result in (first, last)

@@ -1,5 +1,6 @@
-"""Reading the files that users bring."""
+"""Reading the files that users bring, and where we keep our own."""
 
+import os
 from pathlib import Path
 
 from treadle.core.errors import TreadleError
@@ -17,3 +18,8 @@ def read_text(path: Path, error: type[TreadleError], limit_mb: int = 1) -> str:
     if len(text) > limit_mb << 20:
         raise error(f"{path} is larger than the limit of {limit_mb} MiB")
     return text
+
+
+def cache_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TREADLE_CACHE") or caches / "treadle").resolve()

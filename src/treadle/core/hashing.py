@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import stat
 from pathlib import Path
 
 
@@ -16,3 +17,14 @@ def derive_seed(*values: object) -> int:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_digest(folder: Path) -> str:
+    """Covers names, contents, links and the right to execute, but not times or place."""
+
+    def content(path: Path) -> object:
+        if path.is_symlink():
+            return str(path.readlink()), path.is_file() and file_digest(path)
+        return path.stat().st_mode & stat.S_IXUSR, path.is_file() and file_digest(path)
+
+    return digest({str(path.relative_to(folder)): content(path) for path in folder.rglob("*")})

@@ -207,6 +207,8 @@ class Evaluation(Struct, frozen=True):
     """None for weights from outside the run."""
     policy_version: Version
     tasks: int
+    samples: int
+    temperature: float
     episodes: int
     failed: int
     pass_rate: float

@@ -8,7 +8,6 @@ from statistics import fmean
 
 from pydantic import Field
 
-from treadle.core.hashing import digest
 from treadle.core.progress import Progress
 from treadle.core.settings import Settings
 from treadle.core.types import EpisodeRecord, Evaluation, Task
@@ -46,16 +45,23 @@ class Evaluator:
             sampling = sampling.model_copy(update={"temperature": settings.temperature})
         runner = replace(runner, sampling=sampling, demonstrate=False)
         self.settings = settings
-        self.tasks = sorted(tasks)
+        self._tasks = sorted(tasks)
         self._ledger = ledger
         self._engine = runner.policy.engine
-        self._method = digest(settings.samples, sampling.model_dump())
+        self._temperature = sampling.temperature
         self._scheduler = Scheduler(ledger, runner, tasks, rollout, seed, progress)
         self._progress = progress
 
+    def due(self) -> bool:
+        """Whether the engine's weights have yet to be measured in this way."""
+        wanted = self._engine.policy_version, self.settings.samples, self._temperature
+        done = [(e.policy_version, e.samples, e.temperature) for e in self._ledger.evaluations()]
+        return bool(self._tasks) and wanted not in done
+
     async def evaluate(self, step: int | None) -> Evaluation:
         version, samples = self._engine.policy_version, self.settings.samples
-        id_ = self._ledger.open_evaluation(version, self._method, self.tasks, samples)
+        method = f"{samples} at {self._temperature}"
+        id_ = self._ledger.open_evaluation(version, method, self._tasks, samples)
         groups = self._ledger.open_groups(id_)
         self._progress.begin("evaluating", len(groups) * samples)
         await self._scheduler.fill(groups, samples)
@@ -75,8 +81,10 @@ class Evaluator:
             step=step,
             policy_version=version,
             tasks=len(by_task),
+            samples=samples,
+            temperature=self._temperature,
             episodes=len(records),
-            failed=max(0, len(self.tasks) * samples - len(records)),
+            failed=max(0, len(self._tasks) * samples - len(records)),
             pass_rate=rate,
             interval=wilson(rate, len(by_task)),
             pass_at_k={str(k): fmean(pass_at(k, task) for task in outcomes) for k in ks},

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Coroutine, Iterable, Iterator, Mapping
-from itertools import chain, count, islice
+from itertools import chain, count, islice, takewhile
 from typing import Any
 
 from pydantic import Field
@@ -18,7 +18,7 @@ from treadle.core.types import Task
 from treadle.rollout.runner import Runner, finite
 from treadle.rollout.tasks import TaskOrder
 from treadle.store.ledger import Ledger
-from treadle.store.reader import INTERRUPTED, OpenGroup
+from treadle.store.reader import OpenGroup
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,10 @@ class Scheduler:
         self._progress = progress
         self._order = TaskOrder(list(tasks), seed)
         self._room = asyncio.Semaphore(settings.concurrency)
-        self._failed_groups = 0
-        self._causes: Counter[str] = Counter()
-        """Why episodes have failed since a group last had one scored."""
+        self._started = count()
+        self._failed: set[int] = set()
+        """The groups with no scored episode, by starting order: failures tend to finish first."""
+        self._causes: deque[str] = deque(maxlen=100)
         self._warned: set[str] = set()
 
     async def collect(self, groups: int, size: int, activity: str) -> None:
@@ -74,9 +75,9 @@ class Scheduler:
         await _together(work() for _ in range(self._settings.concurrency // size + 1))
 
     def failing(self) -> RunError:
-        """The error for a run that cannot go on, with the commonest cause."""
-        [(cause, times)] = self._causes.most_common(1) or [("their tasks are gone", 0)]
-        return RunError(f"episodes keep failing ({times} times): {cause}")
+        """The error for a run that cannot go on, with the commonest recent cause."""
+        [(cause, _)] = Counter(self._causes or ["their tasks are gone"]).most_common(1)
+        return RunError(f"episodes keep failing: {cause}")
 
     def _new_groups(self, size: int) -> Iterator[OpenGroup]:
         for draw in count(self._ledger.next_draw()):
@@ -84,28 +85,25 @@ class Scheduler:
             yield self._ledger.open_group(self._order[draw], size, draw, version)
 
     async def _fill(self, group: OpenGroup) -> None:
+        place = next(self._started)
         task = self._tasks.get(group.task)  # It may have broken since the group was opened.
         if task is not None:
             earlier = self._ledger.group_episodes(group.id)
             done = {e.slot for e in earlier if e.record.reward is not None}
-            tried = Counter(e.slot for e in earlier if e.record.failure != INTERRUPTED)
             for _ in done:
                 self._progress.advance()
             slots = (slot for slot in range(group.size) if slot not in done)
-            await _together(self._attempt(group, task, slot, tried[slot]) for slot in slots)
+            await _together(self._attempt(group, task, slot) for slot in slots)
 
         scores = self._scores(group, task)
         self._ledger.close_group(group, scores)
-        if scores:
-            self._failed_groups = 0
-            self._causes.clear()
-        elif task is not None:
-            self._failed_groups += 1
-            if self._failed_groups >= self._settings.max_failed_groups:
+        if task is not None and not scores:
+            self._failed.add(place)
+            if _streak(self._failed, place) >= self._settings.max_failed_groups:
                 raise self.failing()
 
-    async def _attempt(self, group: OpenGroup, task: Task, slot: int, tried: int) -> None:
-        for attempt in range(tried, self._settings.retries + 1):
+    async def _attempt(self, group: OpenGroup, task: Task, slot: int) -> None:
+        for attempt in range(self._settings.retries + 1):
             # An evaluation has no draw, so every version meets the same random numbers.
             seed = derive_seed(self._seed, task.id, group.draw, slot, attempt)
             async with self._room:
@@ -114,7 +112,7 @@ class Scheduler:
                 self._ledger.end_episode(episode, record)
             if record.failure is None:
                 break
-            self._causes[record.failure] += 1
+            self._causes.append(record.failure)
             if task.id not in self._warned and len(self._warned) < 3:
                 self._warned.add(task.id)
                 log.warning("an episode of %s failed: %s", task.id, record.failure)
@@ -132,6 +130,12 @@ class Scheduler:
             return {id_: finite("a score", s) for id_, s in zip(rewards, scores, strict=True)}
         except Exception as error:
             raise GraderError(f"rescoring a group of {task.id} failed: {locate(error)}") from error
+
+
+def _streak(places: set[int], place: int) -> int:
+    """The length of the unbroken run of `places` around `place`."""
+    sides = count(place), count(place - 1, -1)
+    return sum(1 for side in sides for _ in takewhile(places.__contains__, side))
 
 
 async def _together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:

@@ -15,19 +15,15 @@ from typing import IO
 import msgspec
 
 from treadle.core.errors import SandboxError
-from treadle.core.hashing import digest, file_digest
+from treadle.core.files import cache_folder
+from treadle.core.hashing import folder_digest
 from treadle.sandbox import builder, host
 from treadle.sandbox.base import Image, SandboxSettings
 
 
-def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TREADLE_CACHE") or caches / "treadle").resolve()
-
-
 def build_image(dockerfile: Path, settings: SandboxSettings, timeout: float) -> Image:
     """Builds in the Dockerfile's own folder. Raises `TaskError` if that fails."""
-    key = _content_key(dockerfile.parent)
+    key = folder_digest(dockerfile.parent)
     record = cache_folder() / "images" / f"{key}.json"
     if image := _cached(record):
         return image
@@ -48,15 +44,6 @@ def has_program(image: Image, name: str) -> bool:
     folders = image.env.get("PATH", host.DEFAULT_PATH) if image.layers else host.SYSTEM_PATH
     roots = image.layers or [""]
     return any(os.path.lexists(f"{root}{f}/{name}") for root in roots for f in folders.split(":"))
-
-
-def _content_key(context: Path) -> str:
-    def content(path: Path) -> object:
-        if path.is_symlink():
-            return str(path.readlink()), path.is_file() and file_digest(path)
-        return path.stat().st_mode & stat.S_IXUSR, path.is_file() and file_digest(path)
-
-    return digest({str(path.relative_to(context)): content(path) for path in context.rglob("*")})
 
 
 def _cached(record: Path) -> Image | None:

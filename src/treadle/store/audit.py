@@ -76,6 +76,18 @@ _RULES = {
         SELECT g.id FROM groups g JOIN generations ON generations.id = generation
         WHERE finished AND state IN ('open', 'ready') AND evaluation IS NULL
     """,
+    "evaluations whose result is not that of their episodes": """
+        WITH tasks AS (
+            SELECT evaluation, count(*) AS n, sum(reward) AS total, avg(passed) AS rate
+            FROM episodes e JOIN groups g ON g.id = e.group_id
+            WHERE e.state = 'scored' AND evaluation IS NOT NULL GROUP BY g.id)
+        SELECT id FROM evaluations LEFT JOIN tasks ON evaluation = id WHERE result IS NOT NULL
+        GROUP BY id HAVING NOT coalesce(
+            sum(n) = json_extract(result, '$.episodes')
+            AND abs(avg(rate) - json_extract(result, '$.pass_rate')) < 1e-9
+            AND abs(sum(total) / sum(n) - json_extract(result, '$.metrics.reward'))
+                <= 1e-9 * (1 + sum(abs(total))), 0)
+    """,
     "versions without their step": f"""
         SELECT id FROM versions WHERE source IS NULL
         AND id NOT IN (SELECT version FROM steps WHERE state IN {_any_of(StepState)})
@@ -89,7 +101,8 @@ def audit(folder: Path) -> Audit:
     manifests = {path: read_manifest(path) for path in Checkpoints(folder).all()}
     try:
         with read_run(folder) as run:
-            problems = [*_check_database(run), *_check_rules(run), *_check_lineage(run)]
+            problems = [*_check_checkpoint(run), *_check_database(run), *_check_rules(run)]
+            problems += _check_lineage(run)
             known = {version for [version] in run.query("SELECT version FROM steps")}
             problems += [
                 f"{path} comes from a step that the ledger does not have"
@@ -97,7 +110,7 @@ def audit(folder: Path) -> Audit:
                 if manifest and manifest.version not in known
             ]
             counts = run.episode_counts(), run.group_counts(), run.step_counts()
-    except RunError as error:
+    except (RunError, ValueError) as error:
         if not (folder / DATABASE).is_file():
             raise
         return Audit(False, [str(error)])
@@ -148,5 +161,13 @@ def _check_lineage(run: Reader) -> Iterator[str]:
     done = [step for step in steps if step.state == StepState.DONE]
     if done != steps[: len(done)] or (run.finished() and done != steps):
         yield "a step is unsaved although the run has gone past it"
-    elif done and (fault := Checkpoints(run.folder).fault(done[-1])):
-        yield fault
+
+
+def _check_checkpoint(run: Reader) -> Iterator[str]:
+    step = run.newest_saved()
+    while step and (fault := Checkpoints(run.folder).fault(step)):
+        with read_run(run.folder) as now:  # A live run may have just pruned it.
+            checked, step = step, now.newest_saved()
+        if step == checked:
+            yield fault
+            return

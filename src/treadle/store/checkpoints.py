@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from treadle.core.hashing import file_digest
 from treadle.core.types import Group, Step, Version
 
 MANIFEST = "treadle.json"
+OPTIMIZER_FILE = "optimizer.pt"
 
 
 class Manifest(Struct, frozen=True):
@@ -53,7 +55,7 @@ class Checkpoints:
     def all(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 6))
 
-    def fault(self, step: Step) -> str | None:
+    def fault(self, step: Step, weights_only: bool = False) -> str | None:
         """Why the step's checkpoint cannot be trusted, if it cannot."""
         path = self.path(step)
         manifest = read_manifest(path)
@@ -62,6 +64,8 @@ class Checkpoints:
         if (manifest.version, manifest.fingerprint) != (step.version, step.fingerprint):
             return f"{path} does not descend from the steps that the ledger calls done"
         for name, expected in manifest.files.items():
+            if weights_only and name == OPTIMIZER_FILE:
+                continue
             if not (path / name).is_file() or file_digest(path / name) != expected:
                 return f"{path / name} is missing or damaged"
         return None
@@ -77,6 +81,12 @@ class Checkpoints:
         _flush(*self._scratch.iterdir(), self._scratch)
         self._scratch.rename(self.path(step))
         _flush(self.folder, self.folder.parent)
+
+    def set_aside(self, path: Path) -> Path:
+        """Frees a checkpoint's name without deleting what may still be of use."""
+        shelf = self.folder.with_name("set-aside")
+        shelf.mkdir(exist_ok=True)
+        return path.rename(shelf / f"{path.name}-{time.time_ns()}")
 
     def remove(self, paths: Collection[Path]) -> None:
         self._clear_scratch()

@@ -31,7 +31,7 @@ from treadle.core.types import (
     Version,
 )
 from treadle.store import rows
-from treadle.store.reader import DATABASE, INTERRUPTED, OpenGroup, Reader, database
+from treadle.store.reader import DATABASE, OpenGroup, Reader, database
 
 
 @contextmanager
@@ -144,9 +144,8 @@ class Ledger(Reader):
 
     def interrupt_episodes(self) -> None:
         self.query(
-            "UPDATE episodes SET state = 'failed', failure = :failure, ended = :now "
+            "UPDATE episodes SET state = 'failed', failure = 'interrupted', ended = :now "
             "WHERE generation = :generation AND state = 'running'",
-            failure=INTERRUPTED,
             now=time.time(),
         )
 
@@ -241,15 +240,16 @@ class Ledger(Reader):
     ) -> int:
         """Opens a group for each task, or finds the same evaluation where it was interrupted."""
         with self._transaction():
-            last = self.query(
-                "SELECT * FROM evaluations WHERE generation = :generation ORDER BY id DESC"
+            # One that lost tasks to an outage starts again, or it would not compare with others.
+            unfinished = self.query(
+                "SELECT id FROM evaluations e WHERE generation = :generation AND result IS NULL "
+                "AND version = :version AND method = :method AND NOT EXISTS "
+                "(SELECT 1 FROM groups WHERE evaluation = e.id AND state = 'skipped')",
+                version=version,
+                method=method,
             ).fetchone()
-            if (
-                last
-                and (last["version"], last["method"], last["result"]) == (version, method, None)
-                and self.open_groups(last["id"])
-            ):
-                return int(last["id"])
+            if unfinished:
+                return int(unfinished[0])
             self._skip_stale("state = 'open' AND evaluation IS NOT NULL")
             evaluation = self._insert(
                 "evaluations", generation=self.generation, version=version, method=method

@@ -25,8 +25,6 @@ from treadle.core.types import (
 from treadle.store import rows, schema
 
 DATABASE = "ledger.db"
-INTERRUPTED = "interrupted"
-"""The failure of an episode whose process ended first. It uses up no retry."""
 
 
 class OpenGroup(Struct, frozen=True):
@@ -101,13 +99,21 @@ class Reader:
         )
         return [rows.to_step(row) for row in found]
 
+    def newest_saved(self) -> Step | None:
+        row = self.query(
+            "SELECT * FROM steps WHERE generation = :generation AND state = 'done' "
+            "ORDER BY version DESC"
+        ).fetchone()
+        return rows.to_step(row) if row else None
+
     def evaluations(self) -> list[Evaluation]:
-        """Finished evaluations, but for those of weights that were lost."""
+        """Finished evaluations in step order, but for those of weights that were lost."""
         found = self.query(
             "SELECT result FROM evaluations WHERE generation = :generation AND result IS NOT NULL "
             "AND version NOT IN (SELECT version FROM steps WHERE state = 'rolled back') ORDER BY id"
         )
-        return [msgspec.json.decode(result, type=Evaluation) for [result] in found]
+        results = [msgspec.json.decode(result, type=Evaluation) for [result] in found]
+        return sorted(results, key=lambda result: (result.step is None, result.step or 0))
 
     def open_groups(self, evaluation: int | None = None) -> list[OpenGroup]:
         found = self.query(

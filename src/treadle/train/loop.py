@@ -149,8 +149,7 @@ class Loop:
 
     async def _evaluate(self) -> None:
         await self._save()  # A result should never outlive the weights that earned it.
-        done = {evaluation.policy_version for evaluation in self.ledger.evaluations()}
-        if self.evaluator.tasks and self.engine.policy_version not in done:
+        if self.evaluator.due():
             await self.evaluator.evaluate(self._number)
 
     def _prune(self) -> None:

@@ -3,7 +3,7 @@
 import logging
 
 from treadle.core.errors import RunError
-from treadle.core.types import Step, StepState
+from treadle.core.types import Step
 from treadle.store.checkpoints import Checkpoints
 from treadle.store.ledger import Ledger
 
@@ -13,22 +13,30 @@ log = logging.getLogger(__name__)
 def recover(ledger: Ledger) -> Step | None:
     """Rolls back to the newest sound checkpoint, and returns its step."""
     checkpoints, steps = Checkpoints(ledger.folder), ledger.steps()
-    present = checkpoints.all()
-    if any(step.state == StepState.DONE for step in steps) and not present:
-        # More likely moved than lost, and a roll-back cannot be undone.
-        raise RunError(f"{checkpoints.folder} is empty or gone; put it back, or start a new run")
-    last = None
-    for step in reversed(steps):
-        if checkpoints.path(step) in present:
-            if not (fault := checkpoints.fault(step)):
-                last = step
-                break
-            log.warning("%s", fault)
+    present, done = checkpoints.all(), ledger.newest_saved()
+    saved = (step for step in reversed(steps) if checkpoints.path(step) in present)
+    last = next((step for step in saved if not checkpoints.fault(step)), None)
     kept = last.number if last else 0
+    if done and done.number > kept:
+        fault = checkpoints.fault(done)
+        if last is None:  # More likely moved than lost, and a roll-back cannot be undone.
+            raise RunError(
+                f"{fault}, and no earlier checkpoint is whole; put it back, or start a new run"
+            )
+        log.warning("%s", fault)
     if kept < len(steps):
         log.warning("the weights after step %d are lost, so those steps are rolled back", kept)
     ledger.roll_back(last.version if last else 0)
     if last:  # The process may have died between saving it and saying so.
         ledger.mark_saved(last)
-    checkpoints.remove(set(present) - {checkpoints.path(step) for step in steps[:kept]})
+    for path in set(present) - {checkpoints.path(step) for step in steps[:kept]}:
+        log.warning("moved %s to %s", path, checkpoints.set_aside(path))
     return last
+
+
+def step_to_evaluate(ledger: Ledger) -> Step | None:
+    """Unlike `recover`, this changes nothing and needs no optimiser state."""
+    step = ledger.newest_saved()
+    if step and (fault := Checkpoints(ledger.folder).fault(step, weights_only=True)):
+        raise RunError(f"{fault}; name another with --checkpoint")
+    return step

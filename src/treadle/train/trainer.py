@@ -14,13 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from treadle.core.errors import RunError, describe
 from treadle.engines.local import attention
 from treadle.engines.local.model import LocalModel
+from treadle.store.checkpoints import OPTIMIZER_FILE
 from treadle.train import weights
 from treadle.train.objective import LossInputs, Objective, kl
 from treadle.train.optimizer import Optimizer
 from treadle.train.packing import Example, Pack, pack_groups
 from treadle.train.settings import TrainSettings
 
-_OPTIMIZER_FILE = "optimizer.pt"
 _SOFTMAX_ROWS = 256
 
 
@@ -66,11 +66,11 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         weights.save_weights(self.model, self._tokenizer, folder)
-        self._optimizer.save(folder / _OPTIMIZER_FILE)
+        self._optimizer.save(folder / OPTIMIZER_FILE)
 
     def restore(self, folder: Path) -> None:
         weights.restore_weights(self.model, folder)
-        self._optimizer.restore(folder / _OPTIMIZER_FILE)
+        self._optimizer.restore(folder / OPTIMIZER_FILE)
 
     def _backward(self, pack: Pack, step_tokens: int) -> dict[str, Tensor]:
         """One pass. Returns what to log, by token."""

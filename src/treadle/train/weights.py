@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from treadle.core.errors import ConfigError, ModelError, describe
 from treadle.engines.base import EngineSettings
 from treadle.engines.local.model import LocalModel
-from treadle.store.checkpoints import read_manifest
 from treadle.train.settings import LoraSettings
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -30,7 +29,9 @@ def load_model(name: str, checkpoint: Path | None, settings: EngineSettings) -> 
         raise ModelError(
             f"{checkpoint} is not a checkpoint: it has no usable config.json or {_ADAPTER_CONFIG}"
         ) from error
-    if base != name and not read_manifest(Path(base)):  # It may adapt a warm-up's full weights.
+    if (
+        base != name and not Path(base, "config.json").is_file()
+    ):  # The weights that it started from.
         raise ModelError(f"{checkpoint} is an adapter for {base}, but the model is {name}")
     model = LocalModel(base, settings)
     try:

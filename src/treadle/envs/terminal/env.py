@@ -1,6 +1,7 @@
 """The terminal environment: a command agent in a sandbox, then the task's tests."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from msgspec.structs import replace
 from treadle.agents.command import AgentSettings, act
 from treadle.agents.episode import Episode
 from treadle.core.errors import GraderError, SandboxError, TaskError
+from treadle.core.files import cache_folder
+from treadle.core.hashing import digest, folder_digest
 from treadle.core.types import Reward, Task
 from treadle.envs.base import Env, EnvSettings
 from treadle.envs.terminal import grading, harbor
@@ -18,6 +21,8 @@ from treadle.envs.terminal.job import PYTEST_FILE, Job
 from treadle.sandbox.base import Image, Sandbox, SandboxSettings, Wrecked
 from treadle.sandbox.bubblewrap import open_sandbox
 from treadle.sandbox.images import build_image, has_program
+
+log = logging.getLogger(__name__)
 
 
 class Terminal(Env):
@@ -59,6 +64,8 @@ class Terminal(Env):
             if not has_program(image, program):
                 raise TaskError(f"its image has no {program}")
         await self._prove(image)
+        if job.folder:
+            await self._vet(task, job.folder, image)
 
     async def run(self, task: Task, episode: Episode) -> Reward:
         async with self.open(task) as sandbox:
@@ -84,17 +91,35 @@ class Terminal(Env):
             yield sandbox
 
     async def grade(self, task: Task, sandbox: Sandbox) -> Reward:
-        partial = self._settings.reward == "partial"
         try:
-            return await grading.grade(sandbox, task.data, partial)
+            return await grading.grade(sandbox, task.data, self._settings.reward == "partial")
         except Wrecked as wreck:
             # It is the model's doing only if the same tests finish where it has done nothing.
-            try:
-                async with self.open(task) as untouched:
-                    await grading.grade(untouched, task.data, partial)
-            except Wrecked as error:
-                raise GraderError(f"{error}, even in an untouched sandbox") from error
+            await self._grade_untouched(task)
             return Reward(0.0, {"tests_passed": 0, "wrecked": 1}, report=str(wreck))
+
+    async def _grade_untouched(self, task: Task) -> Reward:
+        try:
+            async with self.open(task) as untouched:
+                return await grading.grade(untouched, task.data, partial=False)
+        except Wrecked as error:
+            raise GraderError(f"{error} in an untouched sandbox") from error
+
+    async def _vet(self, task: Task, folder: Path, image: Image) -> None:
+        """Under tests that cannot say 0, wrong attempts would be dropped and right ones kept."""
+        key = digest(folder_digest(folder), image.layers, self._sandbox.network)
+        vetted = cache_folder() / "vetted" / key
+        if vetted.exists():
+            return
+        try:
+            reward = await self._grade_untouched(task)
+        except (GraderError, SandboxError, OSError) as error:
+            raise TaskError(f"with nothing done, {error}") from error
+        if reward.passed:
+            log.warning("%s passes its tests with nothing done", task.id)
+        else:
+            vetted.parent.mkdir(parents=True, exist_ok=True)
+            vetted.touch()
 
     async def _prove(self, image: Image) -> None:
         """An unusable sandbox should stop the run before it starts, not fail each episode."""

@@ -14,7 +14,10 @@ from treadle.envs.terminal.job import PYTEST_FILE, TEST_SCRIPT, Job
 from treadle.sandbox.base import TOOLS, CommandResult, Sandbox, Shell, Wrecked
 
 _RUNNER = "run_pytest.py"
-_PYTEST_MODULES = ["pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"]
+_PYTEST_MODULES = [
+    *("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"),
+    *("exceptiongroup", "tomli", "typing_extensions"),  # What it also needs on Python 3.10.
+]
 _KILLED = (128 + 9, 128 + 15, 128 + 2, 128 + 1)
 
 

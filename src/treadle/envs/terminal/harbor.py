@@ -93,6 +93,7 @@ def read_task(folder: Path) -> tuple[str, Job]:
         raise TaskError(f"treadle does not support {', '.join(needs)}")
     return prompt, Job(
         tests=_read_tests(folder),
+        folder=folder,
         dockerfile=dockerfile,
         workdir=environment.workdir,
         env=environment.env,

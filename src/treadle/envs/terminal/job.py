@@ -11,6 +11,8 @@ TEST_SCRIPT = "test.sh"
 class Job(Struct, frozen=True):
     tests: dict[str, Path | str]
     """What goes in `/tests`: `PYTEST_FILE` or `TEST_SCRIPT`, and whatever that needs."""
+    folder: Path | None = None
+    """Where the task was read from, unless it was generated."""
     dockerfile: Path | None = None
     """None runs on the `host` image."""
     setup: str = ""
