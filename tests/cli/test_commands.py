@@ -73,6 +73,14 @@ def test_terminal_escapes_stay_text():
     assert plain("a\x1b[2J\r\x9b\nb") == "a\\x1b[2J\\r\\x9b\nb"
 
 
+def test_config_prints_utf8_in_any_locale():
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    result = cli(
+        "config", ROOT / "examples/reverse.yaml", "--set", "agent.system_prompt=é", env=env
+    )
+    assert "system_prompt: é" in result.stdout
+
+
 def test_config_prints_every_key():
     printed = yaml.safe_load(
         cli("config", ROOT / "examples/reverse.yaml", "--set", "seed=3").stdout

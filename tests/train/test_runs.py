@@ -204,7 +204,7 @@ async def test_a_warm_up_imitates_conversations_from_a_file(train, tmp_path):
     lines = [
         json.dumps({"messages": [{"role": "user", "content": f"{n}?"}, reply]})
         for n in range(20)
-        for reply in [{"role": "assistant", "content": "yes"}]
+        for reply in [{"role": "Assistant", "content": "yes"}]
     ]
     write_files(tmp_path, {"chats.jsonl": "\ufeff" + "\r\n\r\n".join(lines)})
     status = await train(

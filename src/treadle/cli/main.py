@@ -114,7 +114,7 @@ def evaluate(
 @app.command("config")
 def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print a config with every default filled in."""
-    sys.stdout.write(_load(config, overrides).to_yaml())
+    sys.stdout.buffer.write(_load(config, overrides).to_yaml().encode())
 
 
 @app.command()
@@ -161,6 +161,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except (TreadleError, OSError) as error:

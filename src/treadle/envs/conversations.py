@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -15,11 +14,17 @@ from treadle.core.types import Message, Task
 from treadle.envs.base import Env
 
 LIMIT_MB = 1024
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class _Message(Struct, forbid_unknown_fields=True):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: str
     content: str
+
+    def __post_init__(self) -> None:
+        self.role = self.role.strip().lower()
+        if self.role not in _ROLES:
+            raise ValueError(f"the role {self.role!r} is not one of {', '.join(_ROLES)}")
 
 
 class _Line(Struct):

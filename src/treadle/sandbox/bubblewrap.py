@@ -93,7 +93,7 @@ def _stage(private: Path, files: Mapping[str, Path | str]) -> None:
     (private / "logs").mkdir()
     for name, source in files.items():
         if isinstance(source, str):
-            (tests / name).write_text(source)
+            (tests / name).write_text(source, encoding="utf-8")
         elif source.is_dir():
             shutil.copytree(source, tests / name, symlinks=True)
         else:

@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ModelError, describe
@@ -34,6 +35,8 @@ class ChatCodec:
 
     @classmethod
     def load(cls, model: str) -> "ChatCodec":
+        if Path(model).is_absolute() and not Path(model, "config.json").is_file():
+            raise ModelError(f"model: cannot load {model}: it is not a folder with a config.json")
         from transformers import AutoTokenizer
 
         try:

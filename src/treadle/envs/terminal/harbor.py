@@ -109,7 +109,8 @@ def read_task(folder: Path) -> tuple[str, Job]:
 def _read_toml(folder: Path) -> _Toml:
     path = _find(folder, "task.toml")
     try:
-        return msgspec.convert(tomllib.loads(read_text(path, TaskError)) if path else {}, _Toml)
+        data = tomllib.loads(read_text(path, TaskError)) if path else {}
+        return msgspec.convert(data, _Toml, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise TaskError(f"task.toml: {error}") from error
 
