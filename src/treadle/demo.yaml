@@ -12,7 +12,7 @@ sampling:
   max_tokens: 16
 
 train:
-  steps: 25
+  steps: 35
   group_size: 8
   groups_per_step: 4
   learning_rate: 1.0e-3
