@@ -2,28 +2,52 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from treadle.core.errors import RequestError
+from treadle.core.images import read_url
 from treadle.core.types import Message, Tool, ToolCall
 
 T = TypeVar("T")
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+MAX_IMAGES = 256
 MAX_DEPTH = 64
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+IMAGE_PARTS = ("image_url", "input_image", "image")
+
+
+class _Source(Struct):
+    url: str = ""
+    data: str = ""
 
 
 class Part(Struct):
+    """A piece of content in any of the APIs."""
+
     type: str = "text"
     text: str = ""
     refusal: str | None = None
+    image_url: str | _Source | None = None
+    source: _Source | None = None
+
+    @property
+    def url(self) -> str:
+        given = self.image_url or self.source or ""
+        if isinstance(given, str):
+            return given
+        return f"data:;base64,{given.data}" if given.data else given.url
+
+
+class _Image(Struct):
+    at: Annotated[int, Meta(ge=0)]
+    url: str
 
 
 class _Function(Struct):
@@ -44,6 +68,7 @@ class _Message(Struct):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    images: list[_Image] | None = None
 
 
 class _Definition(Struct):
@@ -60,11 +85,15 @@ def read_messages(given: Any) -> list[Message]:
     """A private copy, in which equal messages look the same however a client spelled them."""
     if isinstance(given, list | tuple) and not 0 < len(given) <= MAX_MESSAGES:
         raise RequestError(f"messages: needs 1 to {MAX_MESSAGES} of them, not {len(given)}")
-    messages = []
-    for index, found in enumerate(convert(given, list[_Message], "messages")):
+    messages, parsed = [], convert(given, list[_Message], "messages")
+    if (count := sum(map(_count_images, parsed))) > MAX_IMAGES:
+        raise RequestError(f"messages: {count} images are more than the limit of {MAX_IMAGES}")
+    for index, found in enumerate(parsed):
         where = f"messages[{index}]"
         role = read_role(found.role, where)
-        message: Message = {"role": role, "content": text_of(found.content, f"{where}.content")}
+        message: Message = {"role": role, **_content(found, f"{where}.content")}
+        if "images" in message and role not in ("user", "tool"):
+            raise RequestError(f"{where}: only a user or a tool can show an image")
         more: dict[str, Any]
         if role == "assistant":
             calls = [
@@ -105,6 +134,11 @@ def read_tools(given: Any) -> list[Tool]:
     ]
 
 
+def content_of(content: str | list[Part] | None, where: str) -> Message:
+    """A message's `content` and, if it has any, its `images`."""
+    return _content(_Message("user", content), where)
+
+
 def text_of(content: str | list[Part] | None, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
@@ -114,13 +148,35 @@ def text_of(content: str | list[Part] | None, where: str) -> str:
     return "\n".join(part.text or part.refusal or "" for part in content)
 
 
+def pieces(message: Message) -> list[str]:
+    """Its text and its images' URLs by turns, starting and ending with text."""
+    text, found, done = message["content"], [], 0
+    for image in message.get("images", ()):
+        found += [text[done : image["at"]], image["url"]]
+        done = image["at"]
+    return [*found, text[done:]]
+
+
+def urls_in(messages: Iterable[Message]) -> list[str]:
+    return [image["url"] for message in messages for image in message.get("images", ())]
+
+
 def calls_in(message: Message) -> list[ToolCall]:
     return [ToolCall(**call["function"], id=call["id"]) for call in message.get("tool_calls", ())]
 
 
 def to_wire(messages: Iterable[Message]) -> Iterator[Message]:
-    """As OpenAI's API has them, with each call's arguments as JSON text."""
+    """As OpenAI's API has them, with images as parts and each call's arguments as JSON text."""
     for message in messages:
+        if "images" in message:
+            parts = [
+                {"type": "image_url", "image_url": {"url": piece}}
+                if index % 2
+                else {"type": "text", "text": piece}
+                for index, piece in enumerate(pieces(message))
+                if piece
+            ]
+            message = {k: v for k, v in message.items() if k != "images"} | {"content": parts}
         calls = [
             call.entry | {"function": {"name": call.name, "arguments": dump(call.arguments)}}
             for call in calls_in(message)
@@ -152,6 +208,37 @@ def convert(value: Any, kind: type[T], where: str) -> T:
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
         raise RequestError(f"{where}{path.removesuffix('`')}: {problem}") from None
+
+
+def _count_images(message: _Message) -> int:
+    parts = message.content if isinstance(message.content, list) else []
+    return len(message.images or ()) + sum(part.type in IMAGE_PARTS for part in parts)
+
+
+def _content(message: _Message, where: str) -> Message:
+    text, images = "", sorted(message.images or (), key=lambda image: image.at)
+    if not isinstance(message.content, list):
+        text = message.content or ""
+    elif images:
+        raise RequestError(f"{where}: with parts, give each image as a part too")
+    else:
+        joint = ""
+        for index, part in enumerate(message.content):
+            if part.type in IMAGE_PARTS:
+                images.append(_Image(len(text), part.url))
+                joint = ""
+            elif part.type in _TEXT_PARTS:
+                text += joint + (part.text or part.refusal or "")
+                joint = "\n"
+            else:
+                raise RequestError(
+                    f"{where}[{index}]: only text and images are accepted, not {part.type!r:.40}"
+                )
+    try:
+        kept = [{"at": min(image.at, len(text)), "url": read_url(image.url)} for image in images]
+    except RequestError as error:
+        raise RequestError(f"{where}: {error}") from None
+    return {"content": text, "images": kept} if kept else {"content": text}
 
 
 def _copy(value: T, where: str) -> T:

@@ -1,13 +1,15 @@
 """The nouns of a run, as plain, serialisable data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct, field
 
 Message: TypeAlias = dict[str, Any]
-"""A chat message in OpenAI's shape, but with `content` as text and a call's arguments parsed."""
+"""A chat message in OpenAI's shape, but with `content` as text and a call's arguments parsed.
+
+Any images are beside the text: `"images": [{"at": an offset in it, "url": a data URL}]`."""
 
 Tool: TypeAlias = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -84,6 +86,19 @@ class Reply(Struct, frozen=True):
         return message
 
 
+class Picture(Struct, frozen=True):
+    """An image among ids. They tell only its size, so two images can have the same."""
+
+    url: str
+    start: int
+    end: int
+    placeholder: int
+    """The one id that a server wants for `ids[start:end]`, and expands itself."""
+
+    def moved(self, by: int) -> "Picture":
+        return Picture(self.url, self.start + by, self.end + by, self.placeholder)
+
+
 class Turn(Struct, frozen=True):
     """What one model call adds to its parent."""
 
@@ -100,8 +115,8 @@ class Turn(Struct, frozen=True):
     policy_version: Version
     temperature: float
     finish_reason: FinishReason
-    images: list[str] = field(default_factory=list)
-    """Content hashes of the images that `prompt_ids` has placeholders for."""
+    images: list[Picture] = field(default_factory=list)
+    """Those in `prompt_ids`."""
     tools: list[Tool] = field(default_factory=list)
     """Set at a root, and true of every turn below it."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -133,6 +148,7 @@ class Trajectory(Struct, frozen=True):
     temperatures: list[float]
     policy_version: Version
     """The oldest version that sampled any of it."""
+    images: list[Picture] = field(default_factory=list)
 
 
 def trajectories(turns: Sequence[Turn]) -> Iterator[Trajectory]:
@@ -154,7 +170,18 @@ def trajectories(turns: Sequence[Turn]) -> Iterator[Trajectory]:
         claimed.update(path)
         exact = all(turns[index].logprobs is not None for index in path)
         oldest = min(turns[index].policy_version for index in path)
-        yield Trajectory(tokens, mask, logprobs if exact else None, temperatures, oldest)
+        images = pictures(turns[index] for index in path)
+        yield Trajectory(tokens, mask, logprobs if exact else None, temperatures, oldest, images)
+
+
+def pictures(path: Iterable[Turn]) -> list[Picture]:
+    """The images of a root and the turns below it, placed among all their ids."""
+    found: list[Picture] = []
+    length = 0
+    for turn in path:
+        found += (picture.moved(length) for picture in turn.images)
+        length += len(turn.prompt_ids) + len(turn.sampled_ids)
+    return found
 
 
 def branches(turns: Sequence[Turn]) -> Iterator[list[int]]:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from treadle.core.errors import ConfigError, ContextOverflow, EngineError
 from treadle.core.settings import AnyCase, LocalPath, Settings, Url, VariableName
-from treadle.core.types import Filters, FinishReason, Version
+from treadle.core.types import Filters, FinishReason, Picture, Version
 
 Decode: TypeAlias = Callable[[Sequence[int]], str]
 """The text of some ids, control tokens included."""
@@ -48,6 +48,9 @@ class EngineSettings(Settings):
     """Further attempts after a server fails. If none is up, 8 are spread over a minute."""
     body: dict[str, Any] = {}
     """`openai`: fields to add to each request; `null` leaves one out."""
+    weights: Annotated[Literal["run", "outside"], AnyCase] = "run"
+    """Who gives the servers their weights. With `outside`, another trainer does: treadle pushes
+    none, and takes the version from each reply."""
     weights_dir: LocalPath | None = None
     """The folder through which weights reach the servers. Unset: `weights` in the run folder."""
     server_weights_dir: str | None = Field(None, min_length=1)
@@ -96,6 +99,8 @@ class Request(Struct, frozen=True):
     filters: Filters = Filters()
     session: str = ""
     """Requests with the same session share a prefix, and so should go to one server."""
+    images: Sequence[Picture] = ()
+    """Those in `prompt_ids`, in order. A placeholder's id outside them is an ordinary token."""
 
     @property
     def size(self) -> int:

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from treadle.core.errors import ContextOverflow
 from treadle.core.hashing import derive_seed, digest
-from treadle.core.types import Message, Reply, Turn
+from treadle.core.messages import urls_in
+from treadle.core.types import Message, Picture, Reply, Turn, pictures
 from treadle.engines.base import Engine, Request, Sample
 from treadle.engines.stops import trim
 from treadle.gateway.call import Answer, Call, Sampling
@@ -33,6 +34,14 @@ class _Start(NamedTuple):
     """The ids up to the end of the parent."""
     messages: list[Message]
     prompt_ids: list[int]
+    seen: list[Picture]
+    """The images in `context`."""
+    images: list[Picture]
+    """Those in `prompt_ids`."""
+
+    @property
+    def all_images(self) -> list[Picture]:
+        return [*self.seen, *(image.moved(len(self.context)) for image in self.images)]
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,9 @@ class Policy:
         if parent is not None and self._must_render(tree, parent, prompt, known):
             parent, known = None, 0
         locate = partial(self._locate, tree, parent, known, prompt, limit)
-        unread = len(repr((call.messages[known:], call.tools)))
-        parent, start = await asyncio.to_thread(locate) if unread > _LONG_TEXT else locate()
+        unread = call.messages[known:]
+        slow = urls_in(unread) or len(repr((unread, call.tools))) > _LONG_TEXT
+        parent, start = await asyncio.to_thread(locate) if slow else locate()
         answer = await self._try(
             start, call, prompt, sampling, limit, self.codec.settings.corrections
         )
@@ -64,7 +74,7 @@ class Policy:
         """The size of the call's prompt, as the template renders it."""
         prompt = Prompt(call.messages, call.tools, self.codec.options(call.options))
         try:
-            return len(self.codec.start(prompt, self.engine.context_length))
+            return len(self._root(prompt, self.engine.context_length).prompt_ids)
         except ContextOverflow as overflow:
             return overflow.tokens
 
@@ -78,11 +88,17 @@ class Policy:
                 context = tree.context(parent)
                 ids = self.codec.bridge(prompt, known, tree.turns[parent], limit)
                 if ids is not None:
-                    return parent, _Start(context, list(prompt.messages[known:]), ids)
+                    new = list(prompt.messages[known:])
+                    ids, images = self.codec.expand(ids, new, limit)
+                    return parent, _Start(context, new, ids, pictures(tree.path(parent)), images)
                 context = []
-            return None, _Start([], list(prompt.messages), self.codec.start(prompt, limit))
+            return None, self._root(prompt, limit)
         except ContextOverflow as estimate:
             raise _overflow(len(context) + estimate.tokens, limit) from None
+
+    def _root(self, prompt: Prompt, limit: int) -> _Start:
+        ids, images = self.codec.expand(self.codec.start(prompt, limit), prompt.messages, limit)
+        return _Start([], list(prompt.messages), ids, [], images)
 
     def _must_render(self, tree: Tree, parent: int, prompt: Prompt, known: int) -> bool:
         if [message["role"] for message in prompt.messages[known : known + 1]] == ["assistant"]:
@@ -106,7 +122,8 @@ class Policy:
         told = prompt._replace(messages=[*prompt.messages, said, notice])
         if (ids := self.codec.bridge(told, len(told.messages) - 1, wrong, limit)) is None:
             return answer
-        start = _Start(start.context + wrong.prompt_ids + wrong.sampled_ids, [_hide(notice)], ids)
+        context = start.context + wrong.prompt_ids + wrong.sampled_ids
+        start = _Start(context, [_hide(notice)], ids, start.all_images, [])
         sampling = replace(sampling, seed=derive_seed(sampling.seed))
         try:
             again = await self._try(start, call, prompt, sampling, limit, spare - 1)
@@ -130,6 +147,7 @@ class Policy:
                 stop=call.stop,
                 filters=sampling.filters,
                 session=sampling.session,
+                images=start.all_images,
             )
         )
         text, stop = self._text(begun, sample, call.stop)
@@ -147,6 +165,7 @@ class Policy:
             policy_version=sample.policy_version,
             temperature=sampling.temperature,
             finish_reason=finish_reason,
+            images=start.images,
             filters=sampling.filters,
         )
         thought = min(self.codec.count(reasoning), len(sample.ids)) if reasoning else 0

@@ -60,7 +60,7 @@ def same_message(stored: Message, given: Message) -> bool:
     if stored["role"] != given["role"]:
         return False
     if stored["role"] != "assistant":
-        return bool(stored["content"] == given["content"])
+        return all(stored.get(key) == given.get(key) for key in ("content", "images"))
     reasoning, content = given.get("reasoning_content", ""), given["content"]
     if content.strip() != stored["content"].strip():
         reasoning, content = split_reasoning(content)

@@ -34,6 +34,8 @@ def fingerprint(before: str, groups: Iterable[Group]) -> str:
             for m in group.members
         ]
         chain.update(msgspec.msgpack.encode((group.id, members)))
+        for image in (i for m in group.members for t in m.trajectories for i in t.images):
+            chain.update(image.url.encode())
     return chain.hexdigest()
 
 

@@ -6,6 +6,7 @@ step     unsaved ─▶ done;  either ─▶ rolled back, which makes its groups
 """
 
 import fcntl
+import hashlib
 import json
 import time
 import uuid
@@ -18,6 +19,7 @@ import msgspec
 
 from treadle.core.errors import RunError
 from treadle.core.files import storable
+from treadle.core.images import image_bytes, media_type
 from treadle.core.types import (
     EpisodeRecord,
     EpisodeState,
@@ -299,8 +301,15 @@ class Ledger(Reader):
     def _add_turns(self, episode: int, first: int, turns: Sequence[Turn]) -> None:
         self.db.executemany(
             "INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            ((episode, n, *rows.from_turn(turn)) for n, turn in enumerate(turns, first)),
+            [(episode, n, *rows.from_turn(t, self._add_image)) for n, t in enumerate(turns, first)],
         )
+
+    def _add_image(self, url: str) -> str:
+        data = image_bytes(url)
+        sha256 = hashlib.sha256(data).hexdigest()
+        sql = "INSERT OR IGNORE INTO images VALUES (?, ?, ?)"
+        self.db.execute(sql, (sha256, media_type(url), data))
+        return sha256
 
     def _add_group(self, state: GroupState, size: int, version: Version, **values: Any) -> int:
         if values.get("evaluation") is None:

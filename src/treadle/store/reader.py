@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import RunError
+from treadle.core.images import join_url
 from treadle.core.types import (
     EpisodeRecord,
     EpisodeState,
@@ -74,6 +76,7 @@ class Reader:
         self.db = db
         self.folder = folder
         self.generation: int | None = db.execute("SELECT max(id) FROM generations").fetchone()[0]
+        self._image = lru_cache(64)(self._read_image)  # A group's episodes share one copy.
 
     def query(self, sql: str, **values: Any) -> sqlite3.Cursor:
         """For this package's use. `:generation` is always bound."""
@@ -210,7 +213,13 @@ class Reader:
 
     def _turns(self, episode: int) -> list[Turn]:
         sql = "SELECT * FROM turns WHERE episode = :id ORDER BY position"
-        return [rows.to_turn(turn) for turn in self.query(sql, id=episode)]
+        return [rows.to_turn(turn, self._image) for turn in self.query(sql, id=episode)]
+
+    def _read_image(self, sha256: str) -> str:
+        sql = "SELECT media_type, data FROM images WHERE sha256 = :sha256"
+        if (row := self.query(sql, sha256=sha256).fetchone()) is None:
+            raise RunError(f"{self.folder / DATABASE} has lost the image {sha256}")
+        return join_url(*row)
 
     def _episodes(self, where: str, **values: Any) -> Iterator[StoredEpisode]:
         for row in self.query(

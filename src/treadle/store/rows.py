@@ -3,42 +3,44 @@
 import json
 import sqlite3
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
-from treadle.core.types import EpisodeRecord, Filters, Step, StepState, Turn
+from treadle.core.types import EpisodeRecord, Filters, Message, Picture, Step, StepState, Turn
 
 
-def from_turn(turn: Turn) -> tuple[Any, ...]:
+def from_turn(turn: Turn, keep: Callable[[str], str]) -> tuple[Any, ...]:
+    """`keep` stores an image, given its URL, and returns its hash."""
     return (
         turn.parent,
-        json.dumps(turn.messages),
+        json.dumps(_swap_images(turn.messages, "url", "sha256", keep)),
         _pack("i", turn.prompt_ids),
         _pack("i", turn.sampled_ids),
         None if turn.logprobs is None else _pack("f", turn.logprobs),
         turn.policy_version,
         turn.temperature,
         turn.finish_reason,
-        json.dumps(turn.images),
+        json.dumps([(keep(i.url), i.start, i.end, i.placeholder) for i in turn.images]),
         json.dumps(turn.tools),
         json.dumps(turn.options),
         msgspec.json.encode(turn.filters).decode(),
     )
 
 
-def to_turn(row: sqlite3.Row) -> Turn:
+def to_turn(row: sqlite3.Row, fetch: Callable[[str], str]) -> Turn:
+    """`fetch` gives an image's URL by its hash."""
     return Turn(
         parent=row["parent"],
-        messages=json.loads(row["messages"]),
+        messages=_swap_images(json.loads(row["messages"]), "sha256", "url", fetch),
         prompt_ids=_unpack("i", row["prompt_ids"]),
         sampled_ids=_unpack("i", row["sampled_ids"]),
         logprobs=None if row["logprobs"] is None else _unpack("f", row["logprobs"]),
         policy_version=row["version"],
         temperature=row["temperature"],
         finish_reason=row["finish_reason"],
-        images=json.loads(row["images"]),
+        images=[Picture(fetch(hash_), *place) for hash_, *place in json.loads(row["images"])],
         tools=json.loads(row["tools"]),
         options=json.loads(row["options"]),
         filters=msgspec.json.decode(row["filters"], type=Filters),
@@ -54,6 +56,17 @@ def to_record(row: sqlite3.Row, turns: list[Turn]) -> EpisodeRecord:
 def to_step(row: sqlite3.Row) -> Step:
     state, metrics = StepState(row["state"]), json.loads(row["metrics"])
     return Step(row["number"], row["version"], row["parent"], state, row["fingerprint"], metrics)
+
+
+def _swap_images(
+    messages: list[Message], old: str, new: str, swap: Callable[[str], str]
+) -> list[Message]:
+    return [
+        message | {"images": [{"at": i["at"], new: swap(i[old])} for i in message["images"]]}
+        if "images" in message
+        else message
+        for message in messages
+    ]
 
 
 def _pack(kind: str, values: Sequence[float]) -> bytes:

@@ -110,6 +110,13 @@ MIGRATIONS = [
     ALTER TABLE turns ADD COLUMN options TEXT NOT NULL DEFAULT '{}';
     ALTER TABLE turns ADD COLUMN filters TEXT NOT NULL DEFAULT '{}';
     """,
+    """
+    CREATE TABLE images (
+        sha256 TEXT PRIMARY KEY,
+        media_type TEXT NOT NULL,
+        data BLOB NOT NULL
+    );
+    """,
 ]
 
 

@@ -10,22 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ContextOverflow, ModelError, RequestError, describe
-from treadle.core.types import Message, Turn
+from treadle.core.messages import pieces, urls_in
+from treadle.core.types import Message, Picture, Turn
 from treadle.tokens.literals import Literals
 from treadle.tokens.reasoning import missing_closer, opened_by, split_reasoning
 from treadle.tokens.settings import TemplateSettings
-from treadle.tokens.template import Prompt, Template
+from treadle.tokens.template import IMAGE, Prompt, Template
+from treadle.tokens.vision import Vision, load_vision
 
 
 class ChatCodec:
-    def __init__(self, tokenizer: Any, settings: TemplateSettings | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: TemplateSettings | None = None, vision: Vision | None = None
+    ) -> None:
         if not tokenizer.chat_template:
             raise ModelError(
                 f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model"
             )
         self.tokenizer = tokenizer
         self.settings = settings or TemplateSettings()
-        self.template = Template(tokenizer, self.settings.tool_format)
+        self.vision = vision
+        self.template = Template(tokenizer, self.settings.tool_format, vision)
         self._literals = Literals(tokenizer)
         close = self._literals.control.match(self.template.closing().lstrip())
         self._close = close[0] if close else None
@@ -38,9 +43,10 @@ class ChatCodec:
 
         try:
             tokenizer = AutoTokenizer.from_pretrained(model)
+            vision = load_vision(model, tokenizer, settings.images if settings else {})
         except Exception as error:
             raise ModelError(f"model: cannot load {model!r}: {describe(error)}") from error
-        return cls(tokenizer, settings)
+        return cls(tokenizer, settings, vision)
 
     @cached_property
     def close_id(self) -> int:
@@ -73,7 +79,10 @@ class ChatCodec:
         return options
 
     def start(self, prompt: Prompt, room: int = 1 << 30) -> list[int]:
-        """The ids of a whole conversation, up to the opening of the next reply."""
+        """The ids of a whole conversation, up to the opening of the next reply.
+
+        Here and in `bridge`, an image is one placeholder until `expand` is given the ids.
+        """
         return self._encode(self.template.render(self._escape(prompt)), room)
 
     def bridge(self, prompt: Prompt, new: int, last: Turn, room: int) -> list[int] | None:
@@ -96,6 +105,13 @@ class ChatCodec:
             # Encoded and then cut, so that what follows is split as it is in context.
             return self._encode(text.lstrip(), room)[1:]
         return self._encode(text, room)
+
+    def expand(
+        self, ids: list[int], messages: Sequence[Message], room: int
+    ) -> tuple[list[int], list[Picture]]:
+        """The ids as the model reads them, given the messages that they show."""
+        urls = urls_in(messages)
+        return self.vision.expand(ids, urls, room) if self.vision and urls else (ids, [])
 
     def drops_reasoning(self, prompt: Prompt, new: int) -> bool:
         window, start = self.template.window(prompt, new)
@@ -142,8 +158,17 @@ class ChatCodec:
 
     def _escape(self, prompt: Prompt) -> Prompt:
         escape = self._literals.escape
-        messages = [self._literals.escape_message(message) for message in prompt.messages]
+        messages = [self._literals.escape_message(self._inline(m)) for m in prompt.messages]
         return Prompt(messages, escape(list(prompt.tools)), escape(dict(prompt.options)))
+
+    def _inline(self, message: Message) -> Message:
+        """Marks each image's place in the text, where it survives a merging of messages."""
+        if "images" not in message:
+            return message
+        if self.vision is None:
+            raise RequestError(f"{self.tokenizer.name_or_path} is a text model, and takes no image")
+        rest = {key: value for key, value in message.items() if key != "images"}
+        return rest | {"content": IMAGE.join(pieces(message)[::2])}
 
     def _encode(self, text: str, room: int) -> list[int]:
         """Text that is far too long is refused from its start alone."""

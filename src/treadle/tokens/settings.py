@@ -34,6 +34,8 @@ class TemplateSettings(Settings):
     """How often one call tells the model that its tool call is malformed, and samples again."""
     options: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking: false`."""
+    images: dict[str, Any] = {}
+    """Options for the model's image processor, such as `do_image_splitting: false`."""
 
     _check_options = field_validator("options")(check_options)
 

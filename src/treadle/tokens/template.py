@@ -17,10 +17,13 @@ from treadle.core.messages import calls_in, read_tools, to_wire
 from treadle.core.types import Message, Reply, Tool, ToolCall
 from treadle.tokens.reasoning import TAGS
 from treadle.tokens.tools import FORMATS, ToolFormat
+from treadle.tokens.vision import Vision
 
 # Letters and digits pass through any template filter unchanged.
 NONCE = secrets.token_hex(8)
 _REPLY, _THOUGHT = f"reply{NONCE}", f"thought{NONCE}"
+IMAGE = f"image{NONCE}"
+"""Where a message's text has an image."""
 _TAG = re.compile(rf"message{NONCE}x\d+x")
 
 
@@ -53,8 +56,11 @@ _PROBE_TOOLS = read_tools(
 
 
 class Template:
-    def __init__(self, tokenizer: Any, tool_format: str = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, tool_format: str = "auto", vision: Vision | None = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._vision = vision
         self.source = str(tokenizer.chat_template)
         self._words = frozenset(re.findall(r"\w+", self.source))
         self._as_parts = self._arguments_as_text = False
@@ -149,6 +155,8 @@ class Template:
                 return ""
             return text.partition(_REPLY)[2] if start else text
 
+        images = sum(message["content"].count(IMAGE) for message in prompt.messages[start:])
+        placeholder = self._vision.token if self._vision and images else IMAGE
         problem = "it shows nothing after a reply"
         for demote, plain in ((False, False), (True, False), (True, True)):
             try:
@@ -156,7 +164,9 @@ class Template:
                 if lost := [index for index, tag in tags.items() if tag not in shown]:
                     problem = f"it drops a {prompt.messages[lost[0]]['role']!r} message"
                 elif text := render(prompt.messages, demote, plain):
-                    return text
+                    if text.count(placeholder) == images:
+                        return text
+                    problem = "it drops an image"
             except Exception as error:
                 problem = describe(error)
         raise ModelError(f"the chat template cannot show this conversation: {problem}")
@@ -242,7 +252,12 @@ class Template:
 
     def _spell(self, message: Message) -> Message:
         message = dict(message)
-        if self._as_parts:
+        if IMAGE in message["content"]:
+            message["content"] = [
+                {"type": "image"} if piece == IMAGE else {"type": "text", "text": piece}
+                for piece in filter(None, re.split(f"({IMAGE})", message["content"]))
+            ]
+        elif self._as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self._short_ids and message["role"] == "tool":
             message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))

@@ -9,7 +9,15 @@ from msgspec import Struct
 
 from treadle.core.errors import ContextOverflow, RequestError
 from treadle.core.hashing import digest
-from treadle.core.messages import Part, dump, read_messages, read_role, read_tools, text_of
+from treadle.core.messages import (
+    Part,
+    content_of,
+    dump,
+    read_messages,
+    read_role,
+    read_tools,
+    text_of,
+)
 from treadle.core.types import Message, Reply
 from treadle.gateway.apis import base
 from treadle.gateway.apis.base import Body, Count, Json, Outcome, StopStrings
@@ -30,9 +38,7 @@ _ERRORS = {
 }
 
 
-class _Block(Struct):
-    type: str
-    text: str = ""
+class _Block(Part):
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -160,21 +166,20 @@ def _messages(message: _Message, where: str) -> Iterator[Message]:
     """A user's message holds the tool results too, which come first."""
     role, content = read_role(message.role, where), message.content
     blocks = [_Block("text", content)] if isinstance(content, str) else content
-    known = (
-        ("thinking", "redacted_thinking", "tool_use") if role == "assistant" else ("tool_result",)
-    )
+    said = ("thinking", "redacted_thinking", "tool_use")
+    known = said if role == "assistant" else ("tool_result", "image")
     for index, block in enumerate(blocks):
         place = f"{where}.content[{index}]"
         if block.type != "text" and block.type not in known:
             raise RequestError(f"{place}: a block of type {block.type!r:.40} is not accepted here")
         if block.type == "tool_result":
-            result = text_of(block.content, f"{place}.content")
-            yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
-    texts = [block.text for block in blocks if block.type == "text"]
+            result = content_of(block.content, f"{place}.content")
+            yield {"role": "tool", **result, "tool_call_id": block.tool_use_id}
+    shown: list[Part] = [block for block in blocks if block.type in ("text", "image")]
     if role == "assistant":
         yield {
             "role": role,
-            "content": "".join(texts),
+            "content": "".join(part.text for part in shown),
             "reasoning_content": "".join(block.thinking for block in blocks),
             "tool_calls": [
                 {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
@@ -182,8 +187,8 @@ def _messages(message: _Message, where: str) -> Iterator[Message]:
                 if block.type == "tool_use"
             ],
         }
-    elif texts or not blocks:
-        yield {"role": role, "content": "\n".join(texts)}
+    elif shown or not blocks:
+        yield {"role": role, **content_of(shown, f"{where}.content")}
 
 
 def _join_replies(messages: list[Message]) -> list[Message]:

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from treadle.core.errors import RequestError
 from treadle.core.http import Refusal
-from treadle.core.messages import Part, convert, dump, read_messages, read_role, read_tools, text_of
+from treadle.core.messages import (
+    Part,
+    content_of,
+    convert,
+    dump,
+    read_messages,
+    read_role,
+    read_tools,
+)
 from treadle.core.types import Message, Reply
 from treadle.gateway.apis import base
 from treadle.gateway.apis.base import Body, Count, Json, Outcome
@@ -177,9 +185,9 @@ def _messages(items: str | list[_Item]) -> list[Message]:
 
     for index, item in enumerate(items):
         where = f"input[{index}]"
-        text = text_of(item.content or item.summary or item.output, f"{where}.content")
+        shown = content_of(item.content or item.summary or item.output, f"{where}.content")
         if item.type == "reasoning":
-            reply("reasoning_content")["reasoning_content"] = text
+            reply("reasoning_content")["reasoning_content"] = shown["content"]
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
             function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
@@ -187,13 +195,13 @@ def _messages(items: str | list[_Item]) -> list[Message]:
                 {"id": item.call_id, "function": function}
             )
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})
+            messages.append({"role": "tool", **shown, "tool_call_id": item.call_id})
         elif item.type != "message":
             raise RequestError(f"{where}: an item of type {item.type!r:.40} is not supported")
         elif read_role(item.role, where) == "assistant":
-            reply("content")["content"] = text
+            reply("content").update(shown)
         else:
-            messages.append({"role": item.role, "content": text})
+            messages.append({"role": item.role, **shown})
     return messages
 
 

@@ -1,0 +1,74 @@
+"""Images, which travel as data URLs. Equal images have equal URLs, whoever spelled them."""
+
+import base64
+import io
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from treadle.core.errors import RequestError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 32_000_000
+FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
+_ORIENTATION = 0x0112
+
+
+def data_url(data: bytes) -> str:
+    """An image file's URL. Raises `RequestError` unless it is whole and within the limit.
+
+    Engines disagree on transparency and on a photo's orientation, so both are settled here.
+    """
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    too_large = RequestError(f"the image has more than the limit of {MAX_PIXELS:,} pixels")
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        image.load()
+        upright = image.getexif().get(_ORIENTATION, 1) == 1
+        if upright and image.mode == "RGB" and not image.has_transparency_data:
+            return join_url(image.get_format_mimetype() or "", data)
+        drawn = ImageOps.exif_transpose(image).convert("RGBA")
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise RequestError(f"it is not an image in one of {', '.join(FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise RequestError(f"the image is damaged: {error}") from None
+    flat, file = Image.new("RGB", drawn.size, "white"), io.BytesIO()
+    flat.paste(drawn, mask=drawn)
+    flat.save(file, "PNG")
+    return join_url("image/png", file.getvalue())
+
+
+@lru_cache(64)  # A client sends its images again with every turn.
+def read_url(url: str) -> str:
+    """A client's URL as treadle keeps it. Nothing is ever fetched on a client's word."""
+    head, comma, _ = url[:200].strip().lower().partition(",")
+    if not (comma and head.startswith("data:") and head.endswith(";base64")):
+        raise RequestError(f"an image must be a base64 data URL, not {url!r:.40}")
+    try:
+        return data_url(image_bytes(url))
+    except ValueError as error:
+        raise RequestError(f"the image is not valid base64: {error}") from None
+
+
+def join_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def media_type(url: str) -> str:
+    return url[len("data:") : url.index(";")]
+
+
+def image_bytes(url: str) -> bytes:
+    return base64.b64decode(url.partition(",")[2])
+
+
+def open_image(url: str) -> "Image":
+    from PIL import Image
+
+    return Image.open(io.BytesIO(image_bytes(url)), formats=FORMATS)
