@@ -14,13 +14,13 @@ from aiohttp import web
 
 from helpers import LETTERS_ENV, MODEL, TOOLS, TREADLE, letters_config, user
 from treadle import run
-from treadle.cli.export import export
 from treadle.config import load_config
 from treadle.core import http
 from treadle.core.errors import ConfigError, ContextOverflow, EngineError, RunError
 from treadle.core.progress import Progress
 from treadle.core.types import ToolCall
 from treadle.engines.endpoint import Endpoint
+from treadle.exports.write import write as export
 from treadle.store.audit import audit
 from treadle.store.status import read_status
 

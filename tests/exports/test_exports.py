@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from helpers import ROOT, TOOLS, cli, result, scripted, user
-from treadle.cli.export import export
 from treadle.core.types import EpisodeRecord, Task, Turn, trajectories
+from treadle.exports.write import write as export
 from treadle.gateway.call import SamplingSettings
 from treadle.gateway.session import Session
 from treadle.store.ledger import write_run

@@ -8,10 +8,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import TOOLS, user
-from treadle.cli.export import export
 from treadle.core import http
 from treadle.core.errors import ConfigError
 from treadle.core.types import trajectories
+from treadle.exports.write import write as export
 from treadle.store.audit import audit
 
 CHAT = "/v1/sessions/s/chat/completions"

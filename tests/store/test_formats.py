@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from treadle.cli.export import export
+from treadle.exports.write import write as export
 from treadle.store.audit import audit
 from treadle.store.ledger import write_run
 

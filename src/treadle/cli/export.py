@@ -1,34 +1,39 @@
-"""A run's episodes as JSON Lines."""
+"""`treadle export`."""
 
-from pathlib import Path
-from typing import BinaryIO
+import sys
+from enum import StrEnum
+from typing import Annotated
 
-import msgspec
+import typer
 
-from treadle.exports import atif, dpo, sft, tokens
-from treadle.exports.base import Format
-from treadle.store.reader import StoredEpisode, read_run
-
-_FORMATS: dict[str, Format] = {
-    "tokens": tokens.lines,
-    "sft": sft.lines,
-    "dpo": dpo.lines,
-    "atif": atif.lines,
-}
+from treadle.cli.common import RunFolder
 
 
-def export(folder: Path, form: str, split: str, min_reward: float | None, output: BinaryIO) -> int:
-    """Returns the number of lines written."""
+class Format(StrEnum):
+    TOKENS = "tokens"
+    SFT = "sft"
+    DPO = "dpo"
+    ATIF = "atif"
 
-    def wanted(episode: StoredEpisode) -> bool:
-        reward = episode.record.reward
-        enough = min_reward is None or (reward is not None and reward >= min_reward)
-        return enough and split in ("all", episode.split)
 
-    lines = 0
-    with read_run(folder) as run:
-        for line in _FORMATS[form](run, filter(wanted, run.usable_episodes())):
-            output.write(msgspec.json.encode(line) + b"\n")
-            lines += 1
-    output.flush()
-    return lines
+class Splits(StrEnum):
+    TRAIN = "train"
+    EVAL = "eval"
+    ALL = "all"
+
+
+def export(
+    run: RunFolder,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TOKENS,
+    split: Annotated[Splits, typer.Option(case_sensitive=False)] = Splits.TRAIN,
+    min_reward: Annotated[
+        float | None, typer.Option(metavar="X", help="Leave out episodes with less, or with none.")
+    ] = None,
+) -> None:
+    """Print scored episodes, or a gateway's sessions, as JSON Lines."""
+    from treadle.exports.write import write
+
+    if not write(run, form, split, min_reward, sys.stdout.buffer):
+        enough = "" if min_reward is None else f" with a reward of {min_reward:g} or more"
+        what = "episodes that beat another of their group" if form == "dpo" else "scored episodes"
+        print(f"{run} has no {what}{enough} for --split {split}", file=sys.stderr)

@@ -1,27 +1,30 @@
 """The `treadle` command. Each command imports what it needs late, so that `--help` is instant."""
 
 import os
-import shlex
-import signal
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import redirect_stdout
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 
+from treadle.cli.atropos import atropos
+from treadle.cli.common import (
+    ConfigFile,
+    Json,
+    Overrides,
+    RunFolder,
+    RunOption,
+    present,
+    read_config,
+    work,
+)
 from treadle.cli.engine import engine
+from treadle.cli.export import export
 from treadle.cli.gateway import gateway
 from treadle.cli.images import images
+from treadle.cli.serve import serve
+from treadle.cli.train import train
 from treadle.core.errors import TreadleError
-
-if TYPE_CHECKING:
-    from treadle.config import Config
-    from treadle.core.progress import Progress
-
-T = TypeVar("T")
 
 app = typer.Typer(
     help="Train any LLM agent by reinforcement learning on sandboxed tasks.",
@@ -30,27 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-RunOption = Annotated[Path, typer.Option("--run", metavar="DIR", help="The run folder.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-
-
-class Format(StrEnum):
-    TOKENS = "tokens"
-    SFT = "sft"
-    DPO = "dpo"
-    ATIF = "atif"
-
-
-class Splits(StrEnum):
-    TRAIN = "train"
-    EVAL = "eval"
-    ALL = "all"
 
 
 @app.command()
@@ -63,24 +45,7 @@ def demo(run: RunOption = Path("runs/demo"), overrides: Overrides = None) -> Non
     report.then_and_now(run)
 
 
-@app.command()
-def train(
-    config: ConfigFile,
-    run: RunOption,
-    overrides: Overrides = None,
-    start: Annotated[
-        Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Weights to start from.")
-    ] = None,
-) -> None:
-    """Collect episodes and learn from them. The same command resumes."""
-    from treadle import run as runs
-    from treadle.cli import report
-
-    loaded = _load(config, overrides)
-    if start:
-        loaded = loaded.model_copy(update={"start_from": start.resolve()})
-    _work(lambda progress: runs.train(loaded, run, progress))
-    report.trained(run)
+app.command()(train)
 
 
 @app.command()
@@ -93,8 +58,8 @@ def rollout(
     """Collect groups of episodes without learning."""
     from treadle import run as runs
 
-    loaded = _load(config, overrides)
-    _work(lambda progress: runs.rollout(loaded, run, groups, progress))
+    loaded = read_config(config, overrides)
+    work(lambda progress: runs.rollout(loaded, run, groups, progress))
     status(run)
 
 
@@ -112,13 +77,15 @@ def evaluate(
     from treadle import run as runs
     from treadle.cli import report
 
-    loaded = _load(config, overrides)
-    result = _work(lambda progress: runs.evaluate(loaded, run, checkpoint, progress))
-    _show(result, report.evaluation, as_json)
+    loaded = read_config(config, overrides)
+    result = work(lambda progress: runs.evaluate(loaded, run, checkpoint, progress))
+    present(result, report.evaluation, as_json)
 
 
 app.command()(gateway)
 app.command()(engine)
+app.command()(serve)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(atropos)
 
 
 tasks = typer.Typer(help="Work with folders of terminal tasks.", no_args_is_help=True)
@@ -148,15 +115,15 @@ def check_tasks(
 
     # Every config names a model, though none is loaded without --model.
     keys = [*(overrides or ()), f"model={json.dumps(model or 'none')}"]
-    loaded = _load(config, keys) if config else load_config(None, keys)
-    found = _work(lambda progress: check(loaded, folder, samples if model else 0, progress))
-    _show(found, show, as_json)
+    loaded = read_config(config, keys) if config else load_config(None, keys)
+    found = work(lambda progress: check(loaded, folder, samples if model else 0, progress))
+    present(found, show, as_json)
 
 
 @app.command("config")
 def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print a config with every default filled in."""
-    loaded = _load(config, overrides)
+    loaded = read_config(config, overrides)
     if loaded.engine.api_key:
         print("the API key is not printed; use engine.api_key_env for it", file=sys.stderr)
     sys.stdout.buffer.write(loaded.to_yaml().encode())
@@ -168,7 +135,7 @@ def status(run: RunFolder, as_json: Json = False) -> None:
     from treadle.cli import report
     from treadle.store.status import read_status
 
-    _show(read_status(run), report.status, as_json)
+    present(read_status(run), report.status, as_json)
 
 
 @app.command()
@@ -178,26 +145,11 @@ def audit(run: RunFolder, as_json: Json = False) -> None:
     from treadle.store.audit import audit
 
     result = audit(run)
-    _show(result, report.audit, as_json)
+    present(result, report.audit, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 
-@app.command()
-def export(
-    run: RunFolder,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TOKENS,
-    split: Annotated[Splits, typer.Option(case_sensitive=False)] = Splits.TRAIN,
-    min_reward: Annotated[
-        float | None, typer.Option(metavar="X", help="Leave out episodes with less, or with none.")
-    ] = None,
-) -> None:
-    """Print scored episodes, or a gateway's sessions, as JSON Lines."""
-    from treadle.cli.export import export
-
-    if not export(run, form, split, min_reward, sys.stdout.buffer):
-        enough = "" if min_reward is None else f" with a reward of {min_reward:g} or more"
-        what = "episodes that beat another of their group" if form == "dpo" else "scored episodes"
-        print(f"{run} has no {what}{enough} for --split {split}", file=sys.stderr)
+app.command()(export)
 
 
 @app.command()
@@ -206,7 +158,7 @@ def doctor(as_json: Json = False) -> None:
     from treadle.cli import doctor
 
     result = doctor.examine()
-    _show(result, doctor.show, as_json)
+    present(result, doctor.show, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -220,40 +172,3 @@ def main() -> None:
         if os.environ.get("TREADLE_DEBUG"):
             raise
         sys.exit(f"treadle: {plain(str(error))}")
-
-
-def _load(path: Path, overrides: list[str] | None) -> "Config":
-    from treadle.compat.configs import load_any_config
-
-    return load_any_config(path, overrides or ())
-
-
-def _show(value: T, render: Callable[[T], None], as_json: bool) -> None:
-    import msgspec
-
-    if as_json:
-        sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
-    else:
-        render(value)
-
-
-def _work(start: Callable[["Progress"], Coroutine[Any, Any, T]]) -> T:
-    """Runs a long job under the live display. Ctrl-C and SIGTERM both stop it cleanly."""
-    import asyncio
-
-    from treadle.cli.live import live
-
-    async def job(progress: "Progress") -> T:
-        task = asyncio.current_task()
-        assert task is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        return await start(progress)
-
-    try:
-        # What an environment prints must not end up among our results.
-        with live() as progress, redirect_stdout(sys.stderr):
-            return asyncio.run(job(progress))
-    except (KeyboardInterrupt, asyncio.CancelledError):
-        command = shlex.join(sys.argv)
-        print(f"Stopped. To resume, run the same command:\n  {command}", file=sys.stderr)
-        raise typer.Exit(128 + signal.SIGINT) from None

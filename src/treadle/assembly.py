@@ -1,0 +1,167 @@
+"""Assembles the parts that a config names.
+
+Everything that can be checked is checked before a new run folder is made, and the cheap checks
+come first.
+"""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.config import Config, check_resumable
+from treadle.core.errors import ConfigError
+from treadle.core.progress import Progress
+from treadle.core.types import Split, Step, Task, Version
+from treadle.envs.base import Env
+from treadle.envs.loading import load_env, usable_tasks
+from treadle.envs.terminal.env import Terminal
+from treadle.logs.base import Subject
+from treadle.logs.logger import Logger, check_installed
+from treadle.policy import open_policy
+from treadle.rollout.evaluation import Evaluator
+from treadle.rollout.runner import Runner
+from treadle.rollout.scheduler import Scheduler
+from treadle.rollout.tasks import Splitter
+from treadle.store.checkpoints import Checkpoints
+from treadle.store.ledger import Ledger, write_run
+from treadle.store.reader import DATABASE
+from treadle.tokens.codec import ChatCodec
+
+if TYPE_CHECKING:
+    from treadle.engines.local.model import LocalModel
+
+log = logging.getLogger(__name__)
+
+_LOGGED: dict[str, Any] = {
+    **dict.fromkeys(("model", "seed", "sampling", "train", "eval", "rollout"), True),
+    "agent": {"kind", "max_turns", "toolsets", "timeout"},
+    "env": {"name", "reward"},
+}
+"""The settings that a dashboard is shown. Others are free text, and may hold a secret."""
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: Path
+    progress: Progress
+    stack: AsyncExitStack
+    env: Env
+    tasks: dict[Split, dict[str, Task]]
+    evaluated: dict[str, Task]
+    ledger: Ledger | None
+    """None until a new run begins."""
+    resumed: Ledger | None
+    """The same ledger, if an earlier process left results in it."""
+
+    def weights(self, step: Step | None) -> Path | None:
+        if step is None:
+            return self.config.start_from
+        return Checkpoints(self.folder).path(step).resolve()
+
+    def begin(self, keep_config: bool = False) -> Ledger:
+        """Writes the config and the split. From here on the folder is a run."""
+        ledger = self.ledger = self.ledger or self.stack.enter_context(write_run(self.folder))
+        if not self.resumed:
+            if _has_results(ledger):
+                raise ConfigError(f"another process has started a run in {self.folder}")
+            ledger.open_generation(self.config.to_data())
+        if not (self.resumed and keep_config):
+            self.config.save(ledger)
+        ledger.add_tasks((t, split) for split, tasks in self.tasks.items() for t in tasks.values())
+        return ledger
+
+    def open_logs(self) -> None:
+        """From here on, progress also goes to the dashboards."""
+        assert self.ledger is not None
+        config, last = self.config, self.ledger.newest_saved()
+        subject = Subject(
+            self.folder,
+            config.log,
+            step=last.number if last else 0,
+            config=config.model_dump(mode="json", include=_LOGGED),
+            secrets=[v for v in config.agent.env.values() if isinstance(v, str) and len(v) >= 8],
+            image_of=self.env.image_id if isinstance(self.env, Terminal) else None,
+        )
+        if config.log.dashboards:
+            self.progress = self.stack.enter_context(closing(Logger(self.progress, subject)))
+
+    async def runner(
+        self,
+        checkpoint: Path | None,
+        version: Version = 0,
+        model: "LocalModel | None" = None,
+        codec: ChatCodec | None = None,
+    ) -> Runner:
+        config = self.config
+        policy = await self.stack.enter_async_context(
+            open_policy(config, self.folder, checkpoint, version, model, codec)
+        )
+        return Runner(
+            self.env,
+            policy,
+            config.sampling,
+            config.sandbox,
+            config.rollout.timeout,
+            demonstrate=config.train.loss == "sft",
+            endpoints=config.endpoints,
+        )
+
+    def scheduler(self, runner: Runner) -> Scheduler:
+        assert self.ledger is not None
+        config, tasks = self.config, self.tasks["train"]
+        return Scheduler(self.ledger, runner, tasks, config.rollout, config.seed, self.progress)
+
+    def evaluator(self, runner: Runner) -> Evaluator:
+        assert self.ledger is not None
+        config, tasks = self.config, self.evaluated
+        return Evaluator(
+            self.ledger, runner, tasks, config.eval, config.rollout, config.seed, self.progress
+        )
+
+
+@asynccontextmanager
+async def open_run(
+    config: Config, folder: Path, progress: Progress, needs: Split, ledger: Ledger | None = None
+) -> AsyncIterator[Run]:
+    """`ledger` is the folder's, if this process already writes it."""
+    check_installed(config.log)
+    async with AsyncExitStack() as stack:
+        if ledger is None and (folder / DATABASE).exists():
+            ledger = stack.enter_context(write_run(folder))
+        if ledger and ledger.has_sessions():
+            raise ConfigError(f"{folder} holds a gateway's sessions; give --run another folder")
+        # A folder in which nothing was ever scored takes any config: the last one may be why.
+        resumed = ledger if ledger and _has_results(ledger) else None
+        if resumed:
+            stored = resumed.config() or {}
+            if stored.get("start_from") and not config.start_from:  # Only `train` has --from.
+                config = config.model_copy(update={"start_from": Path(stored["start_from"])})
+            check_resumable(stored, config, folder, ("train.",) if needs == "eval" else ())
+
+        for name, endpoint in config.endpoints.items():
+            endpoint.connect(name)  # A missing key should not wait for an episode to find it.
+        env = load_env(config.env, config.agent, config.sandbox, config.seed)
+        held, known = config.eval, resumed.splits() if resumed else {}
+        splitter = Splitter(
+            config.seed, held.tasks, held.max_share, held.subset, config.env.overfit, known
+        )
+        found = await usable_tasks(env, progress, splitter.select)
+        tasks = splitter.split(found)
+        evaluated = splitter.evaluated(tasks["eval"])
+        if not (evaluated if needs == "eval" else tasks["train"]):
+            raise ConfigError(
+                f"{'no' if needs == 'eval' else 'every'} task of {len(found)} is held out; "
+                "see eval.tasks, eval.max_share and eval.subset"
+            )
+
+        progress.begin("loading the model")
+        log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
+        yield Run(config, folder, progress, stack, env, tasks, evaluated, ledger, resumed)
+
+
+def _has_results(ledger: Ledger) -> bool:
+    return "scored" in ledger.episode_counts()

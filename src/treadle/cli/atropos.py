@@ -1,0 +1,6 @@
+"""`treadle atropos`."""
+
+
+def atropos() -> None:
+    """Run an Atropos environment file."""
+    raise NotImplementedError

@@ -1,0 +1,62 @@
+"""What the commands have in common: options, reading a config, running a job, printing."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    from treadle.config import Config
+    from treadle.core.progress import Progress
+
+T = TypeVar("T")
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+RunOption = Annotated[Path, typer.Option("--run", metavar="DIR", help="The run folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def read_config(path: Path, overrides: list[str] | None) -> "Config":
+    from treadle.compat.configs import load_any_config
+
+    return load_any_config(path, overrides or ())
+
+
+def present(value: T, render: Callable[[T], None], as_json: bool) -> None:
+    import msgspec
+
+    if as_json:
+        sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    else:
+        render(value)
+
+
+def work(start: Callable[["Progress"], Coroutine[Any, Any, T]]) -> T:
+    """Runs a long job under the live display. Ctrl-C and SIGTERM both stop it cleanly."""
+    import asyncio
+
+    from treadle.cli.live import live
+
+    async def job(progress: "Progress") -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await start(progress)
+
+    try:
+        # What an environment prints must not end up among our results.
+        with live() as progress, redirect_stdout(sys.stderr):
+            return asyncio.run(job(progress))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        command = shlex.join(sys.argv)
+        print(f"Stopped. To resume, run the same command:\n  {command}", file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGINT) from None

@@ -1,0 +1,6 @@
+"""`treadle serve`."""
+
+
+def serve() -> None:
+    """Serve outside trainers."""
+    raise NotImplementedError
