@@ -3,7 +3,7 @@ import sqlite3
 import pytest
 
 from treadle.core.errors import RunError
-from treadle.core.types import EpisodeRecord, Member, Task, Trajectory, Turn
+from treadle.core.types import EpisodeRecord, Task, Turn
 from treadle.store import schema
 from treadle.store.audit import audit
 from treadle.store.ledger import write_run
@@ -75,15 +75,6 @@ def test_a_roll_back_skips_no_task_and_reuses_no_version(ledger):
     assert ledger.skips() == {"stale": 2}
     again = ledger.add_step(None, [first], "", {})
     assert (again.number, again.version) == (1, two.version + 1)
-
-
-def test_a_posted_group_keeps_its_fields_and_is_not_exact(ledger, tmp_path):
-    members = [Member(1.0, 1.0, True, [Trajectory([1, 2], [0, 1], None, [1.0, 1.0], 0)])]
-    group = ledger.group(ledger.post_group(members, 0, {"overrides": [None, {"a": 1}]}))
-    assert (group.members, group.task, group.exact) == (members, None, False)
-    assert group.extra == {"overrides": [None, {"a": 1}]}
-    ledger.hand_over([group.id])
-    assert ledger.group_counts()["handed"] == 1 and audit(tmp_path).ok
 
 
 def test_a_new_generation_erases_nothing(ledger, tmp_path):

@@ -39,8 +39,9 @@ _RULES = {
         SELECT DISTINCT episode FROM turns WHERE length(logprobs) != length(sampled_ids)
     """,
     "episodes sampled by a version that never existed": """
-        SELECT DISTINCT episode FROM turns
+        SELECT DISTINCT episode FROM turns JOIN episodes e ON e.id = episode
         WHERE version != 0 AND version NOT IN (SELECT id FROM versions)
+        AND generation NOT IN (SELECT id FROM generations WHERE outside)
     """,
     "episodes left running or without a score in a closed group": """
         SELECT e.id FROM episodes e JOIN groups g ON g.id = e.group_id WHERE g.state != 'open'
@@ -67,6 +68,17 @@ _RULES = {
         SELECT id FROM groups WHERE (state = 'trained') != (id IN (
             SELECT group_id FROM step_groups JOIN steps ON steps.version = step
             WHERE steps.state != 'rolled back'))
+    """,
+    "groups whose state and delivery disagree on whether they were handed over": """
+        SELECT id FROM groups WHERE (state = 'handed') != (delivery IS NOT NULL)
+    """,
+    "deliveries with more or fewer groups than they were made of": """
+        SELECT id FROM deliveries d WHERE size != (
+            SELECT count(*) FROM groups WHERE delivery = d.id AND generation = d.generation)
+    """,
+    "posted groups whose content is gone": """
+        SELECT id FROM groups WHERE task IS NULL AND members IS NULL
+        AND id NOT IN (SELECT group_id FROM posts WHERE length(body) > 0)
     """,
     "groups on the wrong side of the held-out split": """
         SELECT g.id FROM groups g JOIN tasks t ON (t.generation, t.id) = (g.generation, g.task)
@@ -128,7 +140,7 @@ def _check_database(run: Reader) -> Iterator[str]:
         yield f"{table} refer to {parent} that are gone"
     # SQLite remembers how many ids each table gave out, and the ledger deletes no row.
     made = dict(run.query("SELECT name, seq FROM sqlite_sequence"))
-    for table in ("generations", "versions", "evaluations", "groups", "episodes"):
+    for table in ("generations", "versions", "evaluations", "groups", "episodes", "deliveries"):
         [present] = run.query(f"SELECT count(*) FROM {table}").fetchone()
         if present != made.get(table, 0):
             yield f"{made.get(table, 0)} {table} were recorded, but {present} are there"

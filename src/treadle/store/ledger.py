@@ -25,7 +25,6 @@ from treadle.core.types import (
     EpisodeState,
     Evaluation,
     GroupState,
-    Member,
     Skip,
     Split,
     Step,
@@ -66,11 +65,33 @@ def write_run(folder: Path) -> Iterator["Ledger"]:
 class Ledger(Reader):
     def open_generation(self, config: Mapping[str, Any]) -> None:
         """Starts afresh, erasing nothing."""
-        with self._transaction():
+        with self.transaction():
+            self.interrupt_episodes()
             self._skip_stale("state IN ('open', 'ready')")
-            self.generation = self._insert(
-                "generations", opened=time.time(), config=json.dumps(config)
+            generation = self.insert("generations", opened=time.time(), config=json.dumps(config))
+        self.generation = generation
+
+    def reset(self) -> None:
+        """A new generation with this one's config, tasks and kind of weights."""
+        old, outside = self.generation, self.follows_outside_weights()
+        with self.transaction():
+            self.open_generation(self.config() or {})
+            self.query(
+                "INSERT INTO tasks SELECT :generation, id, split, prompt FROM tasks "
+                "WHERE generation = :old",
+                old=old,
             )
+            if outside:
+                self.follow_outside_weights()
+
+    def follow_outside_weights(self) -> None:
+        """Another trainer owns the weights, so this generation's versions are its numbers."""
+        self.query("UPDATE generations SET outside = 1 WHERE id = :generation")
+
+    def set_note(self, name: str, value: Any) -> None:
+        """Keeps what a protocol must remember besides its groups, for this generation."""
+        sql = "INSERT OR REPLACE INTO notes VALUES (:generation, :name, :value)"
+        self.query(sql, name=name, value=msgspec.json.encode(value))
 
     def set_config(self, config: Mapping[str, Any]) -> None:
         sql = "UPDATE generations SET config = :config WHERE id = :generation"
@@ -78,45 +99,31 @@ class Ledger(Reader):
 
     def finish(self) -> None:
         """Training is over, so what is still queued will never be used."""
-        with self._transaction():
+        with self.transaction():
             self._skip_stale("state IN ('open', 'ready')")
             self._set_finished(True)
 
     def add_tasks(self, tasks: Iterable[tuple[Task, Split]]) -> None:
         """A task keeps the split that it was first given."""
-        with self._transaction():
+        with self.transaction():
             self.db.executemany(
                 "INSERT OR IGNORE INTO tasks VALUES (?, ?, ?, ?)",
                 ((self.generation, t.id, split, storable(t.prompt)) for t, split in tasks),
             )
 
     def open_group(self, task: str, size: int, draw: int, version: Version) -> OpenGroup:
-        with self._transaction():
-            group = self._add_group(GroupState.OPEN, size, version, task=task, draw=draw)
+        with self.transaction():
+            group = self.add_group(GroupState.OPEN, size, version, task=task, draw=draw)
         return OpenGroup(group, task, size, draw)
 
-    def post_group(
-        self, members: Sequence[Member], version: Version, extra: Mapping[str, Any]
-    ) -> int:
-        """Queues a group that an outside program made."""
-        encode = msgspec.msgpack.encode
-        with self._transaction():
-            return self._add_group(
-                GroupState.READY,
-                len(members),
-                version,
-                members=encode(members),
-                extra=encode(extra),
-            )
-
-    def start_episode(self, group: int, slot: int) -> int:
-        with self._transaction():
+    def start_episode(self, group: int, slot: int, session: str | None = None) -> int:
+        with self.transaction():
             self.query("UPDATE groups SET attempts = attempts + 1 WHERE id = :id", id=group)
-            return self._add_episode(uuid.uuid4().hex, group_id=group, slot=slot)
+            return self._add_episode(session or uuid.uuid4().hex, group_id=group, slot=slot)
 
     def end_episode(self, episode: int, record: EpisodeRecord) -> bool:
         """False if the attempt had already been given up, in which case its result is dropped."""
-        with self._transaction():
+        with self.transaction():
             changed = self.query(
                 "UPDATE episodes SET state = :state, failure = :failure, reward = :reward, "
                 "passed = :passed, turns = :turns, metrics = :metrics, report = :report, "
@@ -137,7 +144,7 @@ class Ledger(Reader):
 
     def append_turns(self, session: str, turns: Sequence[Turn]) -> None:
         """Adds to a session that belongs to no group, which its first turn makes."""
-        with self._transaction():
+        with self.transaction():
             row = self._session(session)
             if row is not None and row["state"] != EpisodeState.RUNNING:
                 raise RunError(f"the session {session} is closed")
@@ -171,22 +178,18 @@ class Ledger(Reader):
 
     def close_group(self, group: OpenGroup, scores: Mapping[int, float]) -> None:
         """Ends collection, given each scored episode's score by its id."""
-        with self._transaction():
+        with self.transaction():
             for episode, score in scores.items():
                 sql = "UPDATE episodes SET score = :score WHERE id = :id"
                 self.query(sql, id=episode, score=score)
             if not scores:
-                self._move([group.id], GroupState.OPEN, GroupState.SKIPPED, Skip.TOO_FEW)
+                self.move([group.id], GroupState.OPEN, GroupState.SKIPPED, Skip.TOO_FEW)
             else:
                 state = GroupState.EVALUATED if group.draw is None else GroupState.READY
-                self._move([group.id], GroupState.OPEN, state)
+                self.move([group.id], GroupState.OPEN, state)
 
     def skip_group(self, group: int, reason: Skip) -> None:
-        self._move([group], GroupState.READY, GroupState.SKIPPED, reason)
-
-    def hand_over(self, groups: Sequence[int]) -> None:
-        with self._transaction():
-            self._move(groups, GroupState.READY, GroupState.HANDED)
+        self.move([group], GroupState.READY, GroupState.SKIPPED, reason)
 
     def add_step(
         self,
@@ -197,20 +200,20 @@ class Ledger(Reader):
     ) -> Step:
         """Records an update that has just been made in memory, and names its weights."""
         number, before = (parent.number + 1, parent.version) if parent else (1, 0)
-        with self._transaction():
-            self._move(groups, GroupState.READY, GroupState.TRAINED)
-            version = self._insert("versions", source=None)
+        with self.transaction():
+            self.move(groups, GroupState.READY, GroupState.TRAINED)
+            version = self.insert("versions", source=None)
             step = Step(number, version, before, StepState.UNSAVED, fingerprint, metrics)
             fields = {**msgspec.structs.asdict(step), "metrics": json.dumps(metrics)}
-            self._insert("steps", generation=self.generation, ended=time.time(), **fields)
+            self.insert("steps", generation=self.generation, ended=time.time(), **fields)
             for group in groups:
-                self._insert("step_groups", step=version, group_id=group)
+                self.insert("step_groups", step=version, group_id=group)
             self._set_finished(False)
         return step
 
     def mark_saved(self, step: Step) -> None:
         """A checkpoint now holds this step, and so all before it."""
-        with self._transaction():
+        with self.transaction():
             self.query(
                 "UPDATE steps SET metrics = :metrics WHERE version = :version",
                 metrics=json.dumps(step.metrics),
@@ -237,7 +240,7 @@ class Ledger(Reader):
             "episodes e JOIN turns t ON t.episode = e.id WHERE e.group_id = groups.id "
             f"AND t.version IN ({lost})))"
         )
-        with self._transaction():
+        with self.transaction():
             self.query(
                 "UPDATE groups SET state = 'ready' WHERE id IN "
                 f"(SELECT group_id FROM step_groups WHERE step IN ({lost}))",
@@ -245,7 +248,7 @@ class Ledger(Reader):
             )
             for task, size, draw in self._skip_stale(tainted, version=version):
                 if draw is not None:
-                    self._add_group(GroupState.OPEN, size, version, task=task, draw=draw)
+                    self.add_group(GroupState.OPEN, size, version, task=task, draw=draw)
             sql = f"UPDATE steps SET state = 'rolled back' WHERE version IN ({lost})"
             if self.query(sql, version=version).rowcount:
                 self._set_finished(False)
@@ -253,13 +256,13 @@ class Ledger(Reader):
     def name_weights(self, source: str) -> Version:
         """The version of weights from outside the run, by a name that tells their content."""
         row = self.query("SELECT id FROM versions WHERE source = :name", name=source).fetchone()
-        return int(row[0]) if row else self._insert("versions", source=source)
+        return int(row[0]) if row else self.insert("versions", source=source)
 
     def open_evaluation(
         self, version: Version, method: str, tasks: Sequence[str], samples: int
     ) -> int:
         """Opens a group for each task, or finds the same evaluation where it was interrupted."""
-        with self._transaction():
+        with self.transaction():
             # One that lost tasks to an outage starts again, or it would not compare with others.
             unfinished = self.query(
                 "SELECT id FROM evaluations e WHERE generation = :generation AND result IS NULL "
@@ -271,11 +274,11 @@ class Ledger(Reader):
             if unfinished:
                 return int(unfinished[0])
             self._skip_stale("state = 'open' AND evaluation IS NOT NULL")
-            evaluation = self._insert(
+            evaluation = self.insert(
                 "evaluations", generation=self.generation, version=version, method=method
             )
             for task in tasks:
-                self._add_group(GroupState.OPEN, samples, version, task=task, evaluation=evaluation)
+                self.add_group(GroupState.OPEN, samples, version, task=task, evaluation=evaluation)
         return evaluation
 
     def close_evaluation(self, result: Evaluation) -> None:
@@ -283,20 +286,41 @@ class Ledger(Reader):
         self.query(sql, id=result.id, result=msgspec.json.encode(result).decode())
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
+        """Makes several changes one: all of them, or none. Nothing may be awaited inside."""
+        if self.db.in_transaction:
+            yield
+            return
         self.db.execute("BEGIN IMMEDIATE")
         with self.db:
             yield
 
-    def _insert(self, table: str, **values: Any) -> int:
+    # Like `query`, the next three are for this package's use.
+
+    def insert(self, table: str, **values: Any) -> int:
         names, marks = ", ".join(values), ", ".join(f":{name}" for name in values)
         row = self.db.execute(f"INSERT INTO {table} ({names}) VALUES ({marks})", values).lastrowid
         assert row is not None
         return row
 
+    def add_group(self, state: GroupState, size: int, version: Version, **values: Any) -> int:
+        if values.get("evaluation") is None:
+            self._set_finished(False)
+        return self.insert(
+            "groups", generation=self.generation, state=state, size=size, version=version, **values
+        )
+
+    def move(
+        self, groups: Sequence[int], old: GroupState, new: GroupState, reason: Skip | None = None
+    ) -> None:
+        sql = "UPDATE groups SET state = :new, reason = :reason WHERE id = :id AND state = :old"
+        for group in groups:
+            if not self.query(sql, id=group, old=old, new=new, reason=reason).rowcount:
+                raise RunError(f"group {group} is not {old}, so it cannot become {new}")
+
     def _add_episode(self, session: str, **values: Any) -> int:
         values |= {"state": EpisodeState.RUNNING, "started": time.time()}
-        return self._insert("episodes", generation=self.generation, session=session, **values)
+        return self.insert("episodes", generation=self.generation, session=session, **values)
 
     def _add_turns(self, episode: int, first: int, turns: Sequence[Turn]) -> None:
         self.db.executemany(
@@ -310,21 +334,6 @@ class Ledger(Reader):
         sql = "INSERT OR IGNORE INTO images VALUES (?, ?, ?)"
         self.db.execute(sql, (sha256, media_type(url), data))
         return sha256
-
-    def _add_group(self, state: GroupState, size: int, version: Version, **values: Any) -> int:
-        if values.get("evaluation") is None:
-            self._set_finished(False)
-        return self._insert(
-            "groups", generation=self.generation, state=state, size=size, version=version, **values
-        )
-
-    def _move(
-        self, groups: Sequence[int], old: GroupState, new: GroupState, reason: Skip | None = None
-    ) -> None:
-        sql = "UPDATE groups SET state = :new, reason = :reason WHERE id = :id AND state = :old"
-        for group in groups:
-            if not self.query(sql, id=group, old=old, new=new, reason=reason).rowcount:
-                raise RunError(f"group {group} is not {old}, so it cannot become {new}")
 
     def _skip_stale(self, where: str, **values: Any) -> list[Any]:
         return self.query(

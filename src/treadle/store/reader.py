@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -26,9 +26,14 @@ from treadle.core.types import (
     Version,
     trajectories,
 )
-from treadle.store import rows, schema
+from treadle.store import rows, schema, scored
+from treadle.store.scored import ScoredData
+
+T = TypeVar("T")
 
 DATABASE = "ledger.db"
+
+_decode = msgspec.json.Decoder(ScoredData).decode
 
 
 class OpenGroup(Struct, frozen=True):
@@ -48,6 +53,7 @@ class StoredEpisode(Struct, frozen=True):
     split: Split
     score: float | None
     record: EpisodeRecord
+    ended: float | None
 
 
 @contextmanager
@@ -89,6 +95,20 @@ class Reader:
     def finished(self) -> bool:
         sql = "SELECT 1 FROM generations WHERE id = :generation AND finished"
         return self.query(sql).fetchone() is not None
+
+    def follows_outside_weights(self) -> bool:
+        sql = "SELECT 1 FROM generations WHERE id = :generation AND outside"
+        return self.query(sql).fetchone() is not None
+
+    def has_results(self) -> bool:
+        """Whether an episode was scored or a group posted."""
+        sql = "SELECT 1 FROM groups WHERE generation = :generation AND task IS NULL"
+        return "scored" in self.episode_counts() or self.query(sql).fetchone() is not None
+
+    def note(self, name: str, kind: type[T]) -> T | None:
+        sql = "SELECT value FROM notes WHERE generation = :generation AND name = :name"
+        row = self.query(sql, name=name).fetchone()
+        return msgspec.json.decode(row[0], type=kind) if row else None
 
     def splits(self) -> dict[str, Split]:
         return dict(self.query("SELECT id, split FROM tasks WHERE generation = :generation"))
@@ -141,9 +161,16 @@ class Reader:
         )
         return [id_ for [id_] in found]
 
+    def posted_groups(self) -> list[int]:
+        """In any state, oldest first."""
+        sql = "SELECT id FROM groups WHERE generation = :generation AND task IS NULL ORDER BY id"
+        return [id_ for [id_] in self.query(sql)]
+
     def group(self, group: int) -> Group:
         row = self.query("SELECT * FROM groups WHERE id = :id", id=group).fetchone()
-        if row["members"] is not None:
+        if body := self._post(group):
+            return scored.to_group(group, _decode(body), row["version"])
+        if row["members"] is not None:  # Posted before format 3.
             members = msgspec.msgpack.decode(row["members"], type=list[Member])
             extra = msgspec.msgpack.decode(row["extra"])
             return Group(group, None, members, row["version"], exact=False, extra=extra)
@@ -156,6 +183,17 @@ class Reader:
         oldest: Version = min((path.policy_version for path in paths), default=row["version"])
         exact = all(path.logprobs is not None for path in paths)
         return Group(group, row["task"], members, oldest, exact)
+
+    def scored_data(self, group: int) -> ScoredData:
+        """Any group as an outside trainer takes it. A posted one is as it was sent."""
+        if body := self._post(group):
+            return _decode(body)
+        sessions = (e.record.turns for e in self.group_episodes(group) if e.score is not None)
+        return scored.from_group(self.group(group), sessions)
+
+    def scored_json(self, group: int) -> bytes:
+        """The same, encoded."""
+        return self._post(group) or msgspec.json.encode(self.scored_data(group))
 
     def group_episodes(self, group: int) -> list[StoredEpisode]:
         return list(self._episodes("e.group_id = :id ORDER BY e.slot, e.id", id=group))
@@ -206,6 +244,10 @@ class Reader:
             )
         )
 
+    def _post(self, group: int) -> bytes | None:
+        row = self.query("SELECT body FROM posts WHERE group_id = :id", id=group).fetchone()
+        return scored.unpack(row[0]) if row else None
+
     def _session(self, session: str) -> sqlite3.Row | None:
         sql = "SELECT * FROM episodes WHERE generation = :generation AND session = :session"
         row: sqlite3.Row | None = self.query(sql, session=session).fetchone()
@@ -236,4 +278,5 @@ class Reader:
                 split="train" if row["evaluation"] is None else "eval",
                 score=row["score"],
                 record=rows.to_record(row, self._turns(row["id"])),
+                ended=row["ended"],
             )

@@ -116,6 +116,43 @@ MIGRATIONS = [
         media_type TEXT NOT NULL,
         data BLOB NOT NULL
     );
+    ALTER TABLE generations ADD COLUMN outside INTEGER NOT NULL DEFAULT 0;  -- whose versions
+    CREATE TABLE notes (
+        generation INTEGER NOT NULL REFERENCES generations,
+        name TEXT NOT NULL,
+        value BLOB NOT NULL,
+        PRIMARY KEY (generation, name)
+    );
+    CREATE TABLE posts (  -- apart from groups, or each change of state would write it again
+        group_id INTEGER PRIMARY KEY REFERENCES groups,
+        body BLOB NOT NULL
+    );
+    CREATE TABLE receipts (
+        generation INTEGER NOT NULL REFERENCES generations,
+        key TEXT NOT NULL,
+        checksum INTEGER NOT NULL,
+        reply BLOB NOT NULL,
+        PRIMARY KEY (generation, key)
+    );
+    CREATE TABLE deliveries (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        generation INTEGER NOT NULL REFERENCES generations,
+        trainer TEXT NOT NULL,
+        key TEXT,
+        size INTEGER NOT NULL,
+        made REAL NOT NULL,
+        acknowledged INTEGER NOT NULL,
+        UNIQUE (generation, trainer, key)
+    );
+    CREATE INDEX deliveries_by_state ON deliveries (generation, trainer, acknowledged);
+    ALTER TABLE groups ADD COLUMN source INTEGER;
+    ALTER TABLE groups ADD COLUMN held INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE groups ADD COLUMN delivery INTEGER REFERENCES deliveries;
+    CREATE INDEX groups_by_delivery ON groups (delivery) WHERE delivery IS NOT NULL;
+    INSERT INTO deliveries (generation, trainer, size, made, acknowledged)
+        SELECT generation, '', count(*), 0, 1 FROM groups WHERE state = 'handed' GROUP BY 1;
+    UPDATE groups SET delivery = (SELECT id FROM deliveries WHERE generation = groups.generation)
+        WHERE state = 'handed';
     """,
 ]
 
