@@ -2,7 +2,8 @@
 
 `TreadleEngine` is the real thing. `Vllm` and `Sglang` sample from a real model too, but their
 wire formats are written here, after vLLM 0.35.0 and SGLang 1.0.1, and share no code with the
-clients. They keep the defaults and the quirks that would catch a careless client out.
+clients. They keep the defaults and the quirks that would catch a careless client out. So do
+`Router`, after what sglang-router 0.3.2 was seen to do, and `Atropos`, after its example trainer.
 """
 
 import asyncio
@@ -112,7 +113,9 @@ class Mimic(Server):
 
     def launch(self):
         self.base = Sampler(self.model, None, self.settings)
-        self.label, self.adapters = "default", {}
+        self.label = "default"
+        """What a trainer last called its weights."""
+        self.adapters = {}
         app = web.Application()
         app.add_routes(self.routes())
         return app
@@ -284,9 +287,11 @@ class Sglang(Mimic):
     def routes(self):
         self.current = self.name
         return [
+            web.get("/health", self.ok),
             web.get("/ready", self.ok),
             web.get("/server_info", self.server_info),
             web.get("/model_info", self.model_info),
+            web.get("/get_model_info", self.model_info),
             web.get("/v1/models", self.models),
             web.post("/generate", self.generate),
             web.post("/update_weights_from_disk", self.update),
@@ -304,8 +309,11 @@ class Sglang(Mimic):
     async def models(self, _):
         return self.cards(self.current, self.current)
 
+    async def read(self, http):
+        return await http.json()
+
     async def generate(self, http):
-        self.bodies.append(body := await http.json())
+        self.bodies.append(body := await self.read(http))
         prompt, options, label = body["input_ids"], body["sampling_params"], self.label
         if options.keys() - self.KEYS or options.get("top_k") == 0:
             return web.json_response({"error": f"bad options: {json.dumps(options)}"}, status=400)
@@ -319,6 +327,7 @@ class Sglang(Mimic):
         ids, logprobs, reason = await self.sample(sampler, prompt, limit, options, stop_ids, seed)
         detail = {"matched": ids[-1]} if reason == "stop" else {"length": len(ids)}
         meta = {"finish_reason": {"type": reason, **detail}, "weight_version": label}
+        meta["prompt_tokens"] = len(prompt)
         if body.get("return_logprob"):
             meta["output_token_logprobs"] = list(zip(logprobs, ids, [None] * len(ids), strict=True))
         echo = {"prompt_token_ids": prompt} if body.get("return_prompt_token_ids") else {}
@@ -346,7 +355,54 @@ class Sglang(Mimic):
         return web.json_response({"success": found}, status=200 if found else 400)
 
 
+class Router(Sglang):
+    """With one server behind it. It writes each request anew, from the fields that it knows."""
+
+    FIELDS = ("input_ids", "image_data", "sampling_params", "return_logprob", "lora_path")
+    informs = True
+
+    def routes(self):
+        self.current = self.name
+        always = [web.get("/health", self.ok), web.post("/generate", self.generate)]
+        return always + [web.get("/get_model_info", self.model_info)] * self.informs
+
+    async def read(self, http):
+        return {key: value for key, value in (await http.json()).items() if key in self.FIELDS}
+
+
+class Atropos(Mimic):
+    raw_logprobs = True
+    KEYS = frozenset(
+        {"prompt", "max_tokens", "temperature", "seed", "stop", "stop_token_ids", "ignore_eos"}
+        | {"logprobs", "skip_special_tokens", "spaces_between_special_tokens"}
+        | set(Filters.__struct_fields__)
+    )
+
+    def routes(self):
+        return [
+            web.get("/health", self.ok),
+            web.get("/bridge/is_paused", self.ok),
+            web.post("/generate", self.generate),
+        ]
+
+    async def generate(self, http):
+        self.bodies.append(body := await http.json())
+        if body.keys() - self.KEYS:
+            return web.Response(status=500, text="Internal Server Error")
+        prompt, limit = body["prompt"]["prompt_token_ids"], body.get("max_tokens", 16)
+        stop_ids = body.get("stop_token_ids", []) + [EOS] * (not body.get("ignore_eos"))
+        ids, logprobs, reason = await self.sample(
+            self.base, prompt, limit, body, stop_ids, body.get("seed")
+        )
+        reply = {"text": [""], "prompt": "", "finish_reasons": [reason]}
+        if body.get("logprobs") is not None:
+            entries = [[{id_: logprob}] for id_, logprob in zip(ids, logprobs, strict=True)]
+            reply |= {"logprobs": [entries], "prompt_token_ids": prompt, "token_ids": [ids]}
+        return self.send(reply)
+
+
 KINDS = {"treadle": TreadleEngine, "vllm": Vllm, "sglang": Sglang}
+KINDS |= {"router": Router, "atropos": Atropos}
 
 
 class Fleet:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from helpers import LETTERS_ENV, MODEL, TOOLS, TREADLE, letters_config, user
+from helpers import LETTERS_ENV, MODEL, TOOLS, TREADLE, letters_config, picture, showing, user
 from treadle import run
 from treadle.config import load_config
 from treadle.core import http
@@ -21,6 +21,9 @@ from treadle.core.progress import Progress
 from treadle.core.types import ToolCall
 from treadle.engines.endpoint import Endpoint
 from treadle.exports.write import write as export
+from treadle.gateway.call import SamplingSettings
+from treadle.gateway.relay import Relay
+from treadle.gateway.session import Session
 from treadle.store.audit import audit
 from treadle.store.status import read_status
 
@@ -64,7 +67,7 @@ async def stand_in(*answers):
     requests = []
 
     async def answer(request):
-        requests.append((request.headers.get("Authorization"), await request.json()))
+        requests.append((request.headers, await request.json()))
         status, body = answers[min(len(requests), len(answers)) - 1]
         return web.json_response(body, status=status, headers={"Retry-After": "0"})
 
@@ -151,8 +154,35 @@ async def test_a_request_has_its_key_its_sampling_and_the_user_s_fields():
         [ToolCall("terminal", {"command": "id"}, "c1")],
     )
     sent = {"model": "m", "messages": [user("a")], "temperature": 0.5, "top_p": 1.0}
-    assert requests[0] == ("Bearer secret", sent | {"tools": TOOLS, "max_completion_tokens": 9})
+    headers, body = requests[0]
+    assert body == sent | {"tools": TOOLS, "max_completion_tokens": 9}
+    assert headers["Authorization"] == "Bearer secret" and "X-Safactory-Session-Id" not in headers
     assert requests[1][1]["messages"][1]["tool_calls"][0]["function"] == call["function"]
+
+
+async def test_a_session_s_calls_carry_its_name_and_its_images():
+    asked = [showing("Before ", picture(0), " after.")]
+    async with stand_in((503, {}), completion(content="a")) as (url, requests):
+        session = Session(Relay(endpoint(url)), SamplingSettings(), 0, name="job-1:7")
+        reply = await session.chat(asked)
+        asked += [reply.message, showing(picture(1))]
+        await session.chat(asked)
+    assert [headers["X-Safactory-Session-Id"] for headers, _ in requests] == ["job-1:7"] * 3
+    assert requests[-1][1]["messages"] == asked
+    assert [turn.parent for turn in session.turns] == [None, 0]
+
+
+@pytest.mark.parametrize(("outside", "versions"), [(True, [0, 3, 4]), (False, [0, 0, 0])])
+async def test_a_proxy_s_weight_version_counts_if_a_trainer_owns_the_weights(outside, versions):
+    status, body = completion(content="a")
+    answers = [(status, body | {"metadata": {"weight_version": v}}) for v in ("default", "3", 4)]
+    async with stand_in(*answers) as (url, _):
+        client = Endpoint([url], "m", None, 120, 0, {}, outside)
+        session = Session(Relay(client), SamplingSettings(), 0)
+        for _ in answers:
+            await session.chat([user("a")])
+    assert [turn.policy_version for turn in session.turns] == versions
+    assert client.policy_version == versions[-1]
 
 
 async def test_passing_failures_are_tried_again_and_an_abort_is_never_a_reply():

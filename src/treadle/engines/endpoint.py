@@ -8,7 +8,7 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -18,13 +18,23 @@ from treadle.core.errors import ContextOverflow, EngineError, RequestError, desc
 from treadle.core.hashing import derive_seed, digest
 from treadle.core.messages import calls_in, read_messages, to_wire
 from treadle.core.types import Filters, Message, Reply, ToolCall, Version
+from treadle.engines.labels import Labels
+
+SESSION_HEADER = "X-Safactory-Session-Id"
+"""Tells a proxy that records conversations, such as SAfactory's, which one a call belongs to."""
 
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long")
 _PASSING = (408, 409, 429)
 """With every 5xx, the statuses that another try may mend."""
 
 
-class Usage(Struct, frozen=True):
+class Receipt(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int
+    policy_version: Version
+
+
+class _Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
@@ -36,13 +46,13 @@ class _Choice(Struct):
 
 class _Completion(Struct):
     choices: list[_Choice]
-    usage: Usage | None = None
+    usage: _Usage | None = None
+    metadata: Any = None
+    """SAfactory's proxy puts a `weight_version` here."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    policy_version: ClassVar[Version] = 0
-
     urls: Sequence[str]
     """Each is what the OpenAI client calls a base URL; a bare host gets `/v1`."""
     model: str
@@ -51,6 +61,13 @@ class Endpoint:
     retries: int
     body: Mapping[str, Any]
     """Fields to add to every request. One that is None is left out of it."""
+    outside: bool = False
+    """Whether a trainer changes its weights. If not, all its replies are of version 0."""
+    _labels: Labels = field(default_factory=Labels, init=False)
+
+    @property
+    def policy_version(self) -> Version:
+        return self._labels.latest or 0
 
     async def chat(
         self,
@@ -60,7 +77,7 @@ class Endpoint:
         filters: Filters = Filters(),  # noqa: B008
         session: str = "",
         fields: Mapping[str, Any] = {},
-    ) -> tuple[Reply, Usage]:
+    ) -> tuple[Reply, Receipt]:
         """Raises `ContextOverflow` if the server says so, `EngineError` on any other fault."""
         body = {
             "model": self.model,
@@ -79,12 +96,12 @@ class Endpoint:
             url = _chat_url(self.urls[(first + attempt) % len(self.urls)])
             pause = min(0.5 * 2**attempt, 30)
             try:
-                status, asked_pause, raw = await self._post(url, data)
+                status, asked_pause, raw = await self._post(url, data, session)
             except (aiohttp.ClientError, TimeoutError) as error:
                 problem = describe(error)
             else:
                 if status == 200 and (answer := _read(url, raw)):
-                    return answer
+                    return answer[0], self._receipt(answer[1])
                 problem = f"HTTP {status}: {' '.join(raw.decode(errors='replace').split()):.300}"
                 if status in (400, 413) and _OVERFLOW.search(problem.lower()):
                     raise ContextOverflow(problem)
@@ -95,8 +112,16 @@ class Endpoint:
                 await asyncio.sleep(pause)
         raise EngineError(f"{url} gave no reply: {problem}")
 
-    async def _post(self, url: str, data: bytes) -> tuple[int, str, bytes]:
+    def _receipt(self, completion: _Completion) -> Receipt:
+        usage, facts = completion.usage or _Usage(), completion.metadata
+        label = facts.get("weight_version") if self.outside and isinstance(facts, dict) else None
+        version = self._labels.oldest([str(label)], 0)
+        return Receipt(usage.prompt_tokens, usage.completion_tokens, version)
+
+    async def _post(self, url: str, data: bytes, session: str) -> tuple[int, str, bytes]:
         headers = {"Content-Type": "application/json"}
+        if session:
+            headers[SESSION_HEADER] = session
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}"
         limit = aiohttp.ClientTimeout(total=self.timeout)
@@ -112,7 +137,7 @@ def _chat_url(base: str) -> str:
     return f"{base}{'/v1' if base.count('/') < 3 else ''}/chat/completions"
 
 
-def _read(url: str, raw: bytes) -> tuple[Reply, Usage] | None:
+def _read(url: str, raw: bytes) -> tuple[Reply, _Completion] | None:
     """None if the server gave the request up, which it may do with a 200."""
     try:
         completion = msgspec.json.decode(raw, type=_Completion)
@@ -132,4 +157,4 @@ def _read(url: str, raw: bytes) -> tuple[Reply, Usage] | None:
         reasoning=message.get("reasoning_content", ""),
         tool_calls=calls,
     )
-    return reply, completion.usage or Usage()
+    return reply, completion

@@ -1,7 +1,7 @@
 """What treadle asks of one server, and the HTTP that all wire formats have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from treadle.core.errors import EngineError, describe
+from treadle.core.errors import ContextOverflow, EngineError, describe
 from treadle.engines.base import Request
 from treadle.engines.remote.shelf import Parcel, Weights
 
@@ -17,10 +17,16 @@ T = TypeVar("T")
 
 CHECK_SECONDS = 10
 """How long a server may take to say how it is."""
+UNKNOWN_CONTEXT = 1 << 30
+"""That of a server which does not say. `sampling.max_context` is then the only limit."""
 
 
 class Outage(EngineError):
     """A failure that another attempt, or another server, may not have."""
+
+
+class Interruption(Outage):
+    """What a change of weights looks like from outside: an aborted reply, or a pause."""
 
 
 class Rejection(EngineError):
@@ -51,7 +57,8 @@ class Span(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     """A reply as the server gave it. Nothing in it has been checked."""
 
-    prompt_ids: list[int]
+    prompt: list[int] | int
+    """The ids that the model read, images expanded. A router passes on only their number."""
     ids: list[int]
     logprobs: list[float]
     finish_reason: str
@@ -66,6 +73,8 @@ class Api(ABC):
     """The run's model."""
     name: str
     """What the server should call it."""
+    images: Mapping[str, Any] | None
+    """The options of the model's image processor. None for a text model."""
 
     @abstractmethod
     async def inspect(self) -> State:
@@ -122,9 +131,35 @@ class Api(ABC):
         if status == 200:
             return content
         message = f"{path} answered {status}: {_reason(content)}".removesuffix(": ")
+        if status == 503 and method == "POST":
+            raise Interruption(message)
         if status >= 500 or status in (408, 429):
             raise Outage(message)
         raise Rejection(status, message + ("; check engine.api_key_env" if status == 401 else ""))
+
+
+def collapse(request: Request, strays_from: int) -> list[int]:
+    """The prompt with one placeholder for each image. A server expands whatever it is sent.
+
+    It would take a placeholder that the model sampled for an image's, unless that comes at
+    `strays_from` or later. Sampled ids cannot be changed, so there the conversation ends.
+    """
+    ids: list[int] = []
+    done = 0
+    for image in request.images:
+        ids += [*request.prompt_ids[done : image.start], image.placeholder]
+        done = image.end
+    placeholders = {image.placeholder for image in request.images}
+    counted = ids + request.prompt_ids[done:strays_from] if placeholders else []
+    if sum(id_ in placeholders for id_ in counted) > len(request.images):
+        size = len(request.prompt_ids)
+        raise ContextOverflow(
+            "the conversation cannot go on: the model wrote an image's placeholder, and the "
+            "server would put an image there",
+            size,
+            size,
+        )
+    return ids + request.prompt_ids[done:]
 
 
 def parse(content: bytes, kind: type[T]) -> T:

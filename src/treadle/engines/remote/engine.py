@@ -2,19 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
-from treadle.core.errors import EngineError
+from treadle.core.errors import ConfigError, EngineError
 from treadle.core.hashing import digest
 from treadle.core.types import Version
 from treadle.engines.base import Decode, EngineSettings, Export, Request, Sample
-from treadle.engines.remote.api import CHECK_SECONDS, Api, Outage
+from treadle.engines.labels import Labels
+from treadle.engines.remote.api import CHECK_SECONDS, Api, Interruption, Outage
+from treadle.engines.remote.atropos import AtroposVllm
+from treadle.engines.remote.outside import OutsideServer
 from treadle.engines.remote.server import Server
-from treadle.engines.remote.sglang import Sglang
+from treadle.engines.remote.sglang import Sglang, SglangRouter
 from treadle.engines.remote.shelf import Shelf
 from treadle.engines.remote.vllm import Vllm
 
@@ -24,6 +28,7 @@ FIRST_WAIT_SECONDS = 0.25
 """While no server is up, the wait between attempts doubles from this, up to half a minute."""
 
 _APIS: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
+_LESSER_APIS: dict[str, type[Api]] = {"vllm": AtroposVllm, "sglang": SglangRouter}
 
 
 class RemoteEngine:
@@ -83,27 +88,83 @@ class RemoteEngine:
         return max(up, key=lambda server: digest(session, server.url), default=None)
 
 
+class OutsideEngine(RemoteEngine):
+    """For servers whose weights another trainer owns."""
+
+    def __init__(
+        self, servers: Sequence[Server], shelf: Shelf, retries: int, labels: Labels, patience: float
+    ) -> None:
+        """`patience` is how many seconds the trainer may keep all the servers to itself."""
+        super().__init__(servers, shelf, retries)
+        self._labels = labels
+        self._patience = patience
+
+    @property
+    def policy_version(self) -> Version:
+        return super().policy_version if self._labels.latest is None else self._labels.latest
+
+    async def generate(self, request: Request) -> Sample:
+        """A trainer aborts, pauses or restarts its servers to update them. That costs no retry."""
+        request.check(self.context_length)
+        failures, waits, since = 0, 0, None
+        while True:
+            if all(server.fault for server in self.servers):
+                await self._refresh(min(waits, 4))
+                waits += 1
+            if server := self._choose(request.session):
+                try:
+                    return await server.generate(request)
+                except Interruption:
+                    pass
+                except Outage:
+                    failures, since = failures + 1, None
+            since = since or time.monotonic()
+            if failures > self._retries or time.monotonic() - since > self._patience:
+                raise _failure(self.servers)
+
+    async def update(self, version: Version, export: Export | None = None) -> None:
+        """`version` holds for as long as no server gives a number of its own."""
+        if export is not None:
+            raise ConfigError(
+                "engine.weights is outside, so treadle gives the servers no weights; to train, "
+                "or to sample from a checkpoint, set it to run"
+            )
+        await self._shelf.put(version, None)
+
+
 @asynccontextmanager
 async def connect(
-    model: str, settings: EngineSettings, run: Path, decode: Decode
+    model: str,
+    settings: EngineSettings,
+    run: Path,
+    decode: Decode,
+    images: Mapping[str, Any] | None = None,
 ) -> AsyncIterator[RemoteEngine]:
-    """The servers of `settings`, all up and holding the weights that they were launched with."""
+    """The servers of `settings`, all up. Unless their weights are another trainer's, they hold
+    those that they were launched with. `images` is `template.images`, for a vision model."""
     async with aiohttp.ClientSession(
         # Idle connections are dropped before the servers do it, at 5 s, under a request.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=CHECK_SECONDS),
         headers={"Content-Type": "application/json", **authorization(settings)},
     ) as http:
-        api, name, shelf = _APIS[settings.kind], settings.model or model, Shelf(run, settings)
         roots = dict.fromkeys(url.removesuffix("/v1") for url in settings.urls)
-        servers = [Server(api(http, root, model, name), shelf, decode) for root in roots]
-        engine = RemoteEngine(servers, shelf, settings.retries)
+        places = [(http, root, model, settings.model or model, images) for root in roots]
+        api, shelf = _APIS[settings.kind], Shelf(run, settings)
+        if settings.weights == "run":
+            servers = [Server(api(*at), shelf, decode) for at in places]
+            engine = RemoteEngine(servers, shelf, settings.retries)
+        else:
+            lesser, labels = _LESSER_APIS[settings.kind], Labels()
+            servers = [OutsideServer(api(*at), lesser(*at), shelf, decode, labels) for at in places]
+            engine = OutsideEngine(servers, shelf, settings.retries, labels, settings.timeout)
         try:
             await engine.settle(all)  # A mistyped URL should not pass for an outage.
             yield engine
         finally:
             await asyncio.gather(*(server.close() for server in servers))
-            await shelf.clear()
+            if settings.weights == "run":
+                await shelf.clear()
 
 
 def authorization(settings: EngineSettings) -> dict[str, str]:

@@ -4,12 +4,23 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from treadle.core.errors import EngineError
+from treadle.core.types import Version
 from treadle.engines import stops
 from treadle.engines.base import Decode, Request, Sample
-from treadle.engines.remote.api import CHECK_SECONDS, Answer, Api, Outage, Rejection, State
+from treadle.engines.remote.api import (
+    CHECK_SECONDS,
+    UNKNOWN_CONTEXT,
+    Answer,
+    Api,
+    Interruption,
+    Outage,
+    Rejection,
+    State,
+)
 from treadle.engines.remote.shelf import PREFIX, Shelf, Weights
 
 log = logging.getLogger(__name__)
@@ -48,11 +59,11 @@ class Server:
             answer = await self._api.generate(request, weights.adapter)
             return self._accept(answer, request, weights)
         except (Outage, Rejection) as error:
-            # The request fits the context that it reported, so an overflow means that has shrunk.
-            if isinstance(error, Rejection) and not any(words in str(error) for words in _OVERFLOW):
-                raise EngineError(f"{self.url}: {error}") from error
-            self._fail(Outage(str(error)))
-            raise Outage(f"{self.url}: {error}") from error
+            if isinstance(error, Rejection):
+                self._refuse(error, request)
+            kind = type(error) if isinstance(error, Outage) else Outage
+            self._fail(kind(str(error)))
+            raise kind(f"{self.url}: {error}") from error
         except asyncio.CancelledError:
             # A hung server would never be found out if its callers always gave up first.
             self._doubted = True
@@ -88,28 +99,38 @@ class Server:
         try:
             if self._doubted:
                 self._doubted = False
-                await self._api.inspect()
+                await self._inspect()
             while (weights := self._shelf.current) != self._held:
                 before, self._held = self._held, None
-                state = await self._api.inspect()
+                state = await self._inspect()
                 if before and not _holds(state, before):  # It has restarted, perhaps differently.
                     self.probed = False
+                if state.context_length < self.context_length:
+                    sizes = f"from {self.context_length} to {state.context_length}"
+                    raise EngineError(f"its context has shrunk {sizes}")
+                self.context_length = self.context_length or state.context_length
                 await self._load(state, weights)
                 self._held = weights
         except EngineError as error:
             self._fail(error)
         else:
-            if self.fault:
+            if not isinstance(self.fault, Interruption | None):
                 log.info("%s is up", self.url)
             self.fault = None
 
+    async def _inspect(self) -> State:
+        try:
+            return await self._api.inspect()
+        except Rejection as error:
+            if error.status != 404:
+                raise
+            raise EngineError(
+                f"{error}. Check engine.kind; SGLang's router and Atropos's server need "
+                "engine.weights: outside"
+            ) from error
+
     async def _load(self, state: State, weights: Weights) -> None:
         """Makes only the changes that `state` calls for."""
-        if state.context_length < self.context_length:
-            raise EngineError(
-                f"its context has shrunk from {self.context_length} to {state.context_length}"
-            )
-        self.context_length = self.context_length or state.context_length
         base, adapter = weights.base, weights.adapter
         reload = state.label is None or not _is_base(state.label, weights)
         own = {name for name in state.adapters if name.startswith(self._shelf.prefix)}
@@ -131,12 +152,32 @@ class Server:
                 f"engine.weights_dir, or engine.server_weights_dir. {self.advice()}"
             ) from error
 
+    def _refuse(self, error: Rejection, request: Request) -> None:
+        """Raises, unless the request fits the context that was reported: then that has shrunk."""
+        overflow = any(words in str(error) for words in _OVERFLOW)
+        if overflow and self.context_length == UNKNOWN_CONTEXT:
+            cure = ". It does not report its context, so set sampling.max_context to fit it"
+        elif request.images:
+            cure = f". The request has images. {self.advice()}"
+        elif overflow:
+            return
+        else:
+            cure = ""
+        raise EngineError(f"{self.url}: {error}{cure}") from error
+
     def _accept(self, answer: Answer, request: Request, weights: Weights) -> Sample:
         ids, logprobs, reason = answer.ids, answer.logprobs, answer.finish_reason
         if reason not in ("stop", "length"):
-            raise Outage(f"a reply ended with {reason!r}")
-        if answer.prompt_ids != request.prompt_ids:
-            raise Outage("a reply is to another prompt than the one that was sent")
+            raise (Interruption if reason == "abort" else Outage)(f"a reply ended with {reason!r}")
+        if answer.prompt not in (request.prompt_ids, len(request.prompt_ids)):
+            if not request.images:
+                raise Outage("a reply is to another prompt than the one that was sent")
+            read = answer.prompt if isinstance(answer.prompt, int) else len(answer.prompt)
+            raise EngineError(
+                f"{self.url} expands images otherwise than treadle: its prompt of {read} ids is "
+                f"not treadle's of {len(request.prompt_ids)}. Its image processor must have the "
+                f"options of template.images, and no others. {self.advice()}"
+            )
         fewest = request.max_tokens if reason == "length" else 1
         if not fewest <= len(ids) <= request.max_tokens:
             raise Outage(f"a reply ended with {reason!r} at {len(ids)} of {request.max_tokens} ids")
@@ -144,19 +185,23 @@ class Server:
             raise Outage("a reply goes on after a stop token")
         if len(logprobs) != len(ids) or not all(map(math.isfinite, logprobs)):
             raise Outage("a reply does not have one finite logprob for each id")
-        # A server that restarted between two requests shows it in no other way.
-        if not all(_is_base(label, weights) for label in answer.labels or {""}):
-            raise Outage(f"a reply came from other weights: {', '.join(sorted(answer.labels))}")
         end = stops.first_met(ids, request.stop, self._decode)
         return Sample(
             ids[:end],
             logprobs[:end] if self._api.exact(request) else None,
             "stop" if end or reason == "stop" or ids[-1] in request.stop_ids else "length",
-            weights.version,
+            self._version(answer.labels, weights),
         )
 
+    def _version(self, labels: Collection[str], weights: Weights) -> Version:
+        # A server that restarted between two requests shows it in no other way.
+        if not all(_is_base(label, weights) for label in labels or {""}):
+            raise Outage(f"a reply came from other weights: {', '.join(sorted(labels))}")
+        return weights.version
+
     def _fail(self, error: EngineError) -> None:
-        if not self.fault and isinstance(error, Outage):
+        was_up = isinstance(self.fault, Interruption | None)
+        if was_up and isinstance(error, Outage) and not isinstance(error, Interruption):
             log.warning("%s is down: %s", self.url, error)
         self.fault, self.failed_at = error, time.monotonic()
         self._held, self.probed = None, False

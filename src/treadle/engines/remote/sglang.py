@@ -1,5 +1,6 @@
 """SGLang's native wire format."""
 
+import json
 import shlex
 from typing import Any
 
@@ -8,7 +9,17 @@ from yarl import URL
 
 from treadle.core.types import Filters
 from treadle.engines.base import Request
-from treadle.engines.remote.api import Answer, Api, Outage, Rejection, Span, State, parse
+from treadle.engines.remote.api import (
+    UNKNOWN_CONTEXT,
+    Answer,
+    Api,
+    Outage,
+    Rejection,
+    Span,
+    State,
+    collapse,
+    parse,
+)
 from treadle.engines.remote.shelf import Parcel, Weights
 
 
@@ -37,7 +48,8 @@ class _Finish(Struct):
 
 class _Meta(Struct):
     finish_reason: _Finish
-    weight_version: str
+    prompt_tokens: int = 0
+    weight_version: str = ""
     weight_versions: list[Span] = []
     output_token_logprobs: list[tuple[float, int, Any]] = []
 
@@ -62,7 +74,9 @@ class Sglang(Api):
 
     async def generate(self, request: Request, adapter: Parcel | None) -> Answer:
         body = {
-            "input_ids": request.prompt_ids,
+            # It counts every placeholder, wherever that is.
+            "input_ids": collapse(request, strays_from=len(request.prompt_ids)),
+            "image_data": [image.url for image in request.images] or None,
             "sampling_params": {
                 "max_new_tokens": request.max_tokens,
                 "temperature": request.temperature,
@@ -84,10 +98,11 @@ class Sglang(Api):
                 raise Outage(f"it no longer has {adapter.name}") from error
             raise
         meta = reply.meta_info
-        if [token for _, token, _ in meta.output_token_logprobs] != reply.output_ids:
-            raise Outage(f"a reply ({meta.finish_reason.type}) lacks the logprobs of its ids")
+        scored = [token for _, token, _ in meta.output_token_logprobs]
+        if scored != reply.output_ids and meta.finish_reason.type != "abort":
+            raise Outage("a reply lacks the logprobs of its ids")
         return Answer(
-            reply.prompt_token_ids,
+            reply.prompt_token_ids or meta.prompt_tokens,
             reply.output_ids,
             [logprob for logprob, _, _ in meta.output_token_logprobs],
             meta.finish_reason.type,
@@ -118,4 +133,20 @@ class Sglang(Api):
         if weights.adapter:
             words += ["--enable-lora", "--max-lora-rank", str(weights.adapter.rank)]
             words += ["--lora-target-modules", "all"]
+        if self.images:
+            words += ["--mm-process-config", json.dumps({"image": self.images})]
         return shlex.join(words)
+
+
+class SglangRouter(Sglang):
+    """It passes on `/generate`, less the fields that it does not know, and little else."""
+
+    async def inspect(self) -> State:
+        try:
+            label = parse(await self.get("/get_model_info"), _ModelInfo).weight_version
+        except Rejection as error:
+            if error.status != 404:
+                raise
+            await self.get("/health")  # All that every router has. It says nothing of its servers.
+            label = ""
+        return State(UNKNOWN_CONTEXT, self.model, label, [])

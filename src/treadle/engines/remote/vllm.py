@@ -1,15 +1,16 @@
 """vLLM's wire format, which `treadle engine` speaks too."""
 
 import asyncio
+import json
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 from yarl import URL
 
 from treadle.core.types import Filters
 from treadle.engines.base import MIN_TEMPERATURE, Request
-from treadle.engines.remote.api import Answer, Api, Outage, Rejection, Span, State, parse
+from treadle.engines.remote.api import Answer, Api, Outage, Rejection, Span, State, collapse, parse
 from treadle.engines.remote.shelf import Parcel, Weights
 
 _MAX_STOP_STRINGS = 4
@@ -29,21 +30,29 @@ class _Models(Struct):
     data: list[_Card]
 
 
+class _Entry(Struct):
+    logprob: float
+
+
 class _Logprobs(Struct):
-    token_logprobs: list[float]
+    token_logprobs: list[float] = []
+    content: list[_Entry] | None = None
 
 
 class _Choice(Struct):
     finish_reason: str
-    prompt_token_ids: list[int]
     token_ids: list[int]
+    prompt_token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[Span] | None = None
 
 
 class _Completion(Struct):
+    """Either route's reply. They differ in where the prompt and the logprobs are."""
+
     model: str
     choices: Annotated[list[_Choice], Meta(min_length=1, max_length=1)]
+    prompt_token_ids: list[int] | None = None
 
 
 class _WeightInfo(Struct):
@@ -72,36 +81,31 @@ class Vllm(Api):
 
     async def generate(self, request: Request, adapter: Parcel | None) -> Answer:
         model = adapter.name if adapter else self.name
-        body = {
-            "model": model,
-            "prompt": request.prompt_ids,
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            **structs.asdict(request.filters),
-            "watermarking": False,  # A server that has one would skew the draw.
-            "seed": request.seed,
-            "stop_token_ids": sorted(request.stop_ids),
-            "ignore_eos": True,  # The stop ids alone decide.
-            # Any further strings are found in the reply afterwards.
-            "stop": [string for string in request.stop if string][:_MAX_STOP_STRINGS],
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": True,
-        }
+        body: dict[str, Any] = {"model": model, "return_token_ids": True}
+        # A server that has a watermark would skew the draw.
+        sampling = sampling_params(request) | {"watermarking": False}
+        if request.images:
+            path = "/inference/v1/generate"
+            # It gives the images to the first placeholders, and leaves any others as they are.
+            body["token_ids"] = collapse(request, strays_from=request.images[-1].end)
+            body["content_parts"] = [{"type": "image_url", "url": i.url} for i in request.images]
+            body["sampling_params"] = sampling
+        else:
+            path = "/v1/completions"  # The other route is off unless a launch option turns it on.
+            body |= {"prompt": request.prompt_ids, "return_weight_versions": True, **sampling}
         try:
-            completion = parse(await self.post("/v1/completions", body), _Completion)
+            completion = parse(await self.post(path, body), _Completion)
         except Rejection as error:
-            if error.status == 404:
+            if error.status == 404 and (adapter or not request.images):
                 raise Outage(f"it no longer has {model}") from error
             raise
         if adapter and completion.model != adapter.name:
             raise Outage(f"{completion.model} answered in place of {adapter.name}")
         [choice] = completion.choices
-        logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
+        found = choice.logprobs or _Logprobs()
+        logprobs = found.token_logprobs or [entry.logprob for entry in found.content or ()]
         return Answer(
-            choice.prompt_token_ids,
+            completion.prompt_token_ids or choice.prompt_token_ids or [],
             choice.token_ids,
             [logprob if logprob > _MINUS_INFINITY else float("-inf") for logprob in logprobs],
             choice.finish_reason,
@@ -134,6 +138,10 @@ class Vllm(Api):
         words += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if self.name != self.model:
             words += ["--served-model-name", self.name]
+        if self.images is not None:
+            words += ["--enable-scale-out"]
+        if self.images:
+            words += ["--mm-processor-kwargs", json.dumps(self.images)]
         if weights.adapter and (needed := weights.adapter.rank):
             rank = next((rank for rank in _RANKS if rank >= needed), needed)
             words = ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", *words]
@@ -158,3 +166,19 @@ class Vllm(Api):
                 return
             await asyncio.sleep(0.1)
         raise Outage("its prefix cache could not be reset")
+
+
+def sampling_params(request: Request) -> dict[str, Any]:
+    return {
+        "max_tokens": request.max_tokens,
+        "temperature": request.temperature,
+        **structs.asdict(request.filters),
+        "seed": request.seed,
+        "stop_token_ids": sorted(request.stop_ids),
+        "ignore_eos": True,  # The stop ids alone decide.
+        # Any further strings are found in the reply afterwards.
+        "stop": [string for string in request.stop if string][:_MAX_STOP_STRINGS],
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "logprobs": 0,
+    }
