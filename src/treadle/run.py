@@ -1,23 +1,76 @@
 """What `train`, `rollout` and `eval` do with a run."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
-from treadle.assembly import open_run
+from treadle.assembly import Run, open_run
 from treadle.config import Config
 from treadle.core.errors import ConfigError
 from treadle.core.hashing import digest, file_digest
 from treadle.core.progress import Progress
-from treadle.core.types import Evaluation
+from treadle.core.types import Evaluation, Step
 from treadle.gateway.policy import Policy
 from treadle.policy import load_codec, load_model
 from treadle.store.checkpoints import Checkpoints
 from treadle.train.recovery import recover, step_to_evaluate
 
+if TYPE_CHECKING:
+    from treadle.train.source import Source
+    from treadle.train.trainer import Trainer
+
 log = logging.getLogger(__name__)
 
+OpenSource: TypeAlias = Callable[
+    [Run, Policy, "Trainer", Step | None], AbstractAsyncContextManager["Source"]
+]
+"""Opens a source of groups from outside, which sample from the policy as of the given step."""
 
-async def train(config: Config, folder: Path, progress: Progress) -> None:
+
+async def train(
+    config: Config, folder: Path, progress: Progress, outside: OpenSource | None = None
+) -> None:
+    """With `outside`, the config's own environment is not loaded and nothing is held out."""
+    _check_trainable(config)
+    async with open_run(config, folder, progress, "train") as run:
+        config, settings = run.config, run.config.train
+        codec = load_codec(config)
+        model = load_model(config, config.start_from)
+
+        from treadle.train.loop import Loop
+        from treadle.train.publisher import Publisher
+        from treadle.train.source import Episodes
+        from treadle.train.trainer import Trainer
+
+        trainer = Trainer(model, codec.tokenizer, settings, config.seed)
+        # The loop gives servers the trainer's weights, but an adapter needs its base there first.
+        runner = await run.runner(config.start_from if settings.lora else None, 0, model, codec)
+        policy = runner.policy
+        assert isinstance(policy, Policy)
+        ledger = run.begin()
+        if last := recover(ledger) if run.resumed else None:
+            log.info("resuming after step %d", last.number)
+            trainer.restore(Checkpoints(folder).path(last))
+        run.open_logs()
+        temperature, limit = config.sampling.temperature, config.engine.max_logprob_gap
+        publisher = Publisher(trainer, policy.engine, temperature, limit)
+        await publisher.publish(last.version if last else 0)
+        async with AsyncExitStack() as stack:
+            if outside:
+                source = await stack.enter_async_context(outside(run, policy, trainer, last))
+                evaluator = None
+            else:
+                source = Episodes(ledger, run.scheduler(runner), trainer.objective, settings)
+                evaluator = run.evaluator(runner)
+            await Loop(
+                ledger, trainer, publisher, source, evaluator, settings, run.progress, last
+            ).run()
+        ledger.finish()  # Only now can no more groups arrive.
+
+
+def _check_trainable(config: Config) -> None:
     settings = config.train
     if settings.loss != "sft" and config.sampling.temperature == 0:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all the same")
@@ -28,34 +81,6 @@ async def train(config: Config, folder: Path, progress: Progress) -> None:
             "engine.kind: an openai endpoint does not say which tokens it sampled, so nothing can "
             "be trained on them; use vllm or sglang, or `rollout` and `export --format sft`"
         )
-    async with open_run(config, folder, progress, "train") as run:
-        codec = load_codec(run.config)
-        model = load_model(run.config, run.config.start_from)
-
-        from treadle.train.loop import Loop
-        from treadle.train.publisher import Publisher
-        from treadle.train.trainer import Trainer
-
-        trainer = Trainer(model, codec.tokenizer, settings, config.seed)
-        # The loop gives servers the trainer's weights, but an adapter needs its base there first.
-        runner = await run.runner(run.config.start_from if settings.lora else None, 0, model, codec)
-        assert isinstance(runner.policy, Policy)
-        ledger = run.begin()
-        if last := recover(ledger) if run.resumed else None:
-            log.info("resuming after step %d", last.number)
-            trainer.restore(Checkpoints(folder).path(last))
-        run.open_logs()
-        temperature, limit = config.sampling.temperature, config.engine.max_logprob_gap
-        await Loop(
-            ledger=ledger,
-            trainer=trainer,
-            publisher=Publisher(trainer, runner.policy.engine, temperature, limit),
-            scheduler=run.scheduler(runner),
-            evaluator=run.evaluator(runner),
-            settings=settings,
-            progress=run.progress,
-            last=last,
-        ).run()
 
 
 async def rollout(config: Config, folder: Path, groups: int, progress: Progress) -> None:

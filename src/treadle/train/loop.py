@@ -8,29 +8,24 @@ checkpoint for the step or none, and the ledger follows the weights.
 import logging
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from treadle.core.errors import EngineError, RunError, describe
+from treadle.core.errors import RunError, TreadleError, describe
 from treadle.core.progress import Progress
 from treadle.core.types import EpisodeRecord, Group, Skip, Step
 from treadle.rollout.evaluation import Evaluator, mean_metrics
-from treadle.rollout.scheduler import Scheduler
 from treadle.store.checkpoints import Checkpoints, fingerprint
 from treadle.store.ledger import Ledger
 from treadle.train.packing import Example
 from treadle.train.publisher import Publisher
 from treadle.train.settings import TrainSettings
+from treadle.train.source import Source
 from treadle.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_ADVICE = {
-    Skip.NO_VARIANCE: "within each, every episode had the same score. Try easier tasks, "
-    "env.reward=partial, a larger train.group_size or a supervised warm-up",
-    Skip.TOO_FEW: "they had fewer than two scored episodes; `treadle status` lists the failures",
-    Skip.NONE_PASSED: "no episode passed, so there was nothing to imitate",
-}
 
 
 @dataclass
@@ -58,8 +53,8 @@ class Loop:
     ledger: Ledger
     trainer: Trainer
     publisher: Publisher
-    scheduler: Scheduler
-    evaluator: Evaluator
+    source: Source
+    evaluator: Evaluator | None
     settings: TrainSettings
     progress: Progress
     last: Step | None
@@ -75,36 +70,46 @@ class Loop:
         return self.last.number if self.last else 0
 
     async def run(self) -> None:
-        await self.publisher.publish(self.last.version if self.last else 0)
+        """The engine must already have the weights of `last`."""
+        every = self.evaluator.settings.every if self.evaluator else None
         while self._number < self.settings.steps:
-            if self._number == 0 or self._due(self.evaluator.settings.every or 0):
+            if self._number == 0 or self._due(every or 0):
                 await self._evaluate()
-            started = time.monotonic()
-            batch = await self._collect()
-            if batch is None:
+            if not await self._step():
                 break
-            await self._learn(batch, time.monotonic() - started)
         await self._evaluate()
         self._prune()
-        self.ledger.finish()
+
+    async def _step(self) -> bool:
+        """False if every task is solved."""
+        started = time.monotonic()
+        async with self._saving_on_error():
+            batch = await self._collect()
+        if batch is None:
+            return False
+        self.progress.begin(f"step {self._number + 1} of {self.settings.steps}: learning")
+        async with self.source.paused():
+            step = await self._learn(batch, time.monotonic() - started)
+        if self._due(self.settings.checkpoint_every):
+            await self._save()
+        self.progress.stepped(step)
+        return True
 
     async def _collect(self) -> _Batch | None:
         """Collects until some group has something to teach. None if every task is solved."""
         settings, batch = self.settings, _Batch()
-        wanted = settings.groups_per_step
-        size = settings.group_size
+        activity = f"step {self._number + 1} of {settings.steps}: collecting"
         while not batch.groups:
-            if missing := wanted - len(self.ledger.ready_groups(wanted)):
-                activity = f"step {self._number + 1} of {settings.steps}: collecting"
-                await self.scheduler.collect(missing, size, activity)
-            for group in map(self.ledger.group, self.ledger.ready_groups(wanted)):
+            for group in await self.source.take(activity):
                 self._admit(group, batch)
-            idle = Counter({skip: n for skip, n in batch.skipped.items() if skip in _ADVICE})
+            idle = Counter({skip: n for skip, n in batch.skipped.items() if skip != Skip.STALE})
             if not batch.groups and idle.total() >= settings.max_skipped_groups:
-                if self.last and all(r.passed for r in batch.records if r.reward is not None):
+                [(commonest, _)] = idle.most_common(1)
+                passed = all(r.passed for r in batch.records if r.reward is not None)
+                if self.last and commonest == Skip.NO_VARIANCE and passed:
                     log.warning("stopping early: %d groups in a row all passed", idle.total())
                     return None
-                advice = _ADVICE[idle.most_common(1)[0][0]]
+                advice = self.source.advice[commonest]
                 raise RunError(f"{idle.total()} groups in a row had nothing to teach: {advice}")
         return batch
 
@@ -112,8 +117,7 @@ class Loop:
         if self._number - self._numbers[group.policy_version] > self.settings.max_staleness:
             examples: list[Example] | Skip = Skip.STALE
         else:
-            examples = self.trainer.objective.examples(group)
-            records = [episode.record for episode in self.ledger.group_episodes(group.id)]
+            examples, records = self.source.lesson(group)
             batch.records += records
             self.progress.collected(group.task, records)
         if isinstance(examples, Skip):
@@ -123,23 +127,27 @@ class Loop:
             batch.groups.append(group)
             batch.examples.append(examples)
 
-    async def _learn(self, batch: _Batch, rollout_seconds: float) -> None:
-        self.progress.begin(f"step {self._number + 1} of {self.settings.steps}: learning")
+    async def _learn(self, batch: _Batch, rollout_seconds: float) -> Step:
         metrics = batch.metrics() | {"time/rollout": rollout_seconds}
         metrics |= await self.trainer.step(batch.examples)
         chain = fingerprint(self.last.fingerprint if self.last else "", batch.groups)
         step = self.ledger.add_step(self.last, [g.id for g in batch.groups], chain, metrics)
         self.last, self._numbers[step.version] = step, step.number
         started = time.monotonic()
-        try:
+        async with self._saving_on_error():
             await self.publisher.publish(step.version)
-        except EngineError:
-            await self._save()  # The step is sound, whatever became of the servers.
-            raise
+        self.source.advance(step)
         step.metrics["time/publish"] = time.monotonic() - started
-        if self._due(self.settings.checkpoint_every):
+        return step
+
+    @asynccontextmanager
+    async def _saving_on_error(self) -> AsyncIterator[None]:
+        """The steps so far are sound, whatever becomes of the servers or the environment."""
+        try:
+            yield
+        except TreadleError:
             await self._save()
-        self.progress.stepped(step)
+            raise
 
     async def _save(self) -> None:
         if self.last is None or self._saved == self._number:
@@ -158,7 +166,7 @@ class Loop:
 
     async def _evaluate(self) -> None:
         await self._save()  # A result should never outlive the weights that earned it.
-        if self.evaluator.due():
+        if self.evaluator and self.evaluator.due():
             await self.evaluator.evaluate(self._number)
 
     def _prune(self) -> None:

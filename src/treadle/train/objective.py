@@ -15,6 +15,9 @@ from treadle.core.types import Group, Skip
 from treadle.train.packing import Example
 from treadle.train.settings import TrainSettings
 
+_ROUNDING = {"rel_tol": 1e-6, "abs_tol": 1e-12}
+"""Scores this close are equal. They may have been computed in float32."""
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -68,22 +71,25 @@ class Objective:
 
     def examples(self, group: Group) -> list[Example] | Skip:
         """What to train on in a group, or why there is nothing."""
-        scores = [member.score for member in group.members]
         if self.supervised:
             paths = [path for m in group.members if m.passed for path in m.trajectories]
             return [Example(path, 1.0) for path in paths] or Skip.NONE_PASSED
-        if self._compares and len(scores) < 2:
-            return Skip.TOO_FEW
-        # A mean of equal floats can differ from them, so equal scores are not left to it.
-        equal = self._compares and len(set(scores)) == 1
-        found = [0.0] * len(scores) if equal else self._advantages(scores)
-        if self._skips and not any(found):
-            return Skip.NO_VARIANCE
+        found = self.advantages([member.score for member in group.members])
+        if isinstance(found, Skip):
+            return found
         return [
             Example(path, advantage)
             for member, advantage in zip(group.members, found, strict=True)
             for path in member.trajectories
         ]
+
+    def advantages(self, scores: list[float]) -> list[float] | Skip:
+        if self._compares and len(scores) < 2:
+            return Skip.TOO_FEW
+        # Rounding is no preference, and Adam would make a full-sized step of it.
+        equal = self._compares and math.isclose(min(scores), max(scores), **_ROUNDING)
+        found = [0.0] * len(scores) if equal else self._advantages(scores)
+        return Skip.NO_VARIANCE if self._skips and not any(found) else found
 
     def loss(self, inputs: LossInputs) -> Tensor:
         try:

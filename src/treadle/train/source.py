@@ -1,0 +1,72 @@
+"""Where the training loop gets its groups."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from treadle.core.types import EpisodeRecord, Group, Skip, Step
+from treadle.rollout.scheduler import Scheduler
+from treadle.store.ledger import Ledger
+from treadle.train.objective import Objective
+from treadle.train.packing import Example
+from treadle.train.settings import TrainSettings
+
+
+class Lesson(NamedTuple):
+    examples: list[Example] | Skip
+    records: list[EpisodeRecord]
+    """What the step's reward and episode metrics are taken from."""
+
+
+class Source(Protocol):
+    @property
+    def advice(self) -> Mapping[Skip, str]:
+        """For each reason to skip a group, what to tell a user whose run meets nothing else."""
+
+    async def take(self, activity: str) -> list[Group]:
+        """One step's worth of the ledger's ready groups, oldest first, once they are there."""
+
+    def lesson(self, group: Group) -> Lesson: ...
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """Within this block, nothing samples from the trainer's copy of the weights."""
+
+    def advance(self, step: Step) -> None:
+        """The engine now samples from the weights that this step made."""
+
+
+_ADVICE = {
+    Skip.NO_VARIANCE: "within each, every episode had the same score. Try easier tasks, "
+    "env.reward=partial, a larger train.group_size or a supervised warm-up",
+    Skip.TOO_FEW: "they had fewer than two scored episodes; `treadle status` lists the failures",
+    Skip.NONE_PASSED: "no episode passed, so there was nothing to imitate",
+}
+
+
+@dataclass
+class Episodes:
+    """Groups of the run's own episodes, which are collected only while the loop waits for them."""
+
+    ledger: Ledger
+    scheduler: Scheduler
+    objective: Objective
+    settings: TrainSettings
+
+    advice = _ADVICE
+
+    async def take(self, activity: str) -> list[Group]:
+        wanted = self.settings.groups_per_step
+        if missing := wanted - len(self.ledger.ready_groups(wanted)):
+            await self.scheduler.collect(missing, self.settings.group_size, activity)
+        return list(map(self.ledger.group, self.ledger.ready_groups(wanted)))
+
+    def lesson(self, group: Group) -> Lesson:
+        records = [episode.record for episode in self.ledger.group_episodes(group.id)]
+        return Lesson(self.objective.examples(group), records)
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    def advance(self, step: Step) -> None:
+        pass
