@@ -228,7 +228,7 @@ def test_rows_choose_the_tasks(dataset, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"prompt": "x"}', "row 1 has no extra_info.task_dir"), ("{", "cannot read rows")],
+    [('{"prompt": "x"}', "line 1 has no extra_info.task_dir"), ("{", "train.jsonl, line 1")],
 )
 def test_bad_rows_are_named(tmp_path, text, cause):
     with pytest.raises(ConfigError, match=cause):
@@ -236,7 +236,7 @@ def test_bad_rows_are_named(tmp_path, text, cause):
 
 
 def test_a_name_is_downloaded_to_the_cache(dataset, tmp_path, monkeypatch):
-    def download(name, repo_type, local_dir, ignore_patterns):
+    def download(name, repo_type, local_dir, **patterns):
         if (name, repo_type) != ("some/tasks", "dataset"):
             raise OSError("no such repository")
         shutil.copytree(dataset, local_dir)

@@ -9,11 +9,12 @@ from msgspec import Struct
 
 from treadle.agents.episode import Episode
 from treadle.core.errors import ConfigError, RequestError
-from treadle.core.files import read_text
 from treadle.core.hashing import digest
 from treadle.core.messages import read_messages, read_tools
 from treadle.core.types import Message, Task, Tool
 from treadle.envs.base import Env
+from treadle.envs.datasets.table import Row
+from treadle.envs.datasets.text import read_lines
 from treadle.gateway.tree import same_message
 
 LIMIT_MB = 1024
@@ -32,18 +33,17 @@ class Conversations(Env):
 
     def tasks(self) -> Iterator[Task]:
         seen = set()
-        for number, line in enumerate(read_text(self._path, ConfigError, LIMIT_MB).split("\n"), 1):
-            if not line.strip():
-                continue
+        if self._path.is_file() and self._path.stat().st_size > LIMIT_MB << 20:
+            raise ConfigError(f"{self._path} is larger than the limit of {LIMIT_MB} MiB")
+        for line, row in read_lines(self._path):
+            where = f"{self._path}, line {line.number}"
             try:
-                messages, tools = _read(line)
-            except (msgspec.DecodeError, RequestError, RecursionError) as error:
-                raise ConfigError(f"{self._path}, line {number}: {error}") from error
+                messages, tools = _read(row)
+            except (msgspec.ValidationError, RequestError, RecursionError) as error:
+                raise ConfigError(f"{where}: {error}") from error
             roles = [message["role"] for message in messages]
             if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:
-                raise ConfigError(
-                    f"{self._path}, line {number}: needs a user's message, then an assistant's"
-                )
+                raise ConfigError(f"{where}: needs a user's message, then an assistant's")
             # A repeated line is one task, so that it cannot fall on both sides of the split.
             if (name := digest(messages, *tools)[:16]) not in seen:
                 seen.add(name)
@@ -62,8 +62,8 @@ class Conversations(Env):
         return [message for message in task.data[0] if message["role"] == "assistant"]
 
 
-def _read(line: str) -> tuple[list[Message], list[Tool]]:
-    found = msgspec.json.decode(line, type=_Line)
+def _read(row: Row) -> tuple[list[Message], list[Tool]]:
+    found = msgspec.convert(row, _Line)
     for index, message in enumerate(found.messages):
         # A misspelt key would otherwise teach the model to say nothing.
         if not ("content" in message or message.get("tool_calls")):
