@@ -1,0 +1,165 @@
+"""Rewrites an answer, as people and models write it, into the LaTeX that the parser reads."""
+
+import math
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+
+
+class Value(NamedTuple):
+    latex: str
+    unit: str = ""
+    """One of `UNITS`, if it had one."""
+
+
+UNITS = {
+    "mm": "millimet(?:er|re)s?",
+    "cm": "centimet(?:er|re)s?",
+    "m": "met(?:er|re)s?",
+    "km": "kilomet(?:er|re)s?",
+    "in": "inch(?:es)?",
+    "ft": "feet|foot",
+    "yd": "yards?|yds",
+    "mi": "miles?",
+    "g": "grams?",
+    "kg": "kilograms?",
+    "lb": "pounds?|lbs",
+    "oz": "ounces?",
+    "ml": "millilit(?:er|re)s?",
+    "l": "lit(?:er|re)s?",
+    "s": "seconds?|secs?",
+    "min": "minutes?|mins",
+    "h": "hours?|hrs?",
+    "°": "degrees?|deg|°[CF]",
+    "rad": "radians?",
+    "%": "per ?cent",
+    "": "units?|mph|dollars?|cents?",
+}
+"""Each unit's other spellings. Those under the empty name conflict with none."""
+
+_SPELLINGS = "|".join(filter(None, (*UNITS, *UNITS.values())))
+_UNIT = re.compile(
+    rf"(?P<value>.*?[\d}})i])(?P<gap> ?)(?:(?:square|sq\.?|cubic|cu\.?) ?)?(?P<unit>{_SPELLINGS})\.?"
+    rf"(?: ?(?:/|per) ?(?:{_SPELLINGS}))?(?: ?\^ ?(?:[23]|\{{[23]\}})| squared| cubed)?",
+    re.IGNORECASE,
+)
+_COMMAND = re.compile(r"\\[a-zA-Z]+")
+_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname)"
+# What is counted, as in `18 \text{ eggs}`. A word that changes the value is no such thing.
+_NOUN = re.compile(
+    rf"(?<=\d) ?{_TEXT}\{{(?!(?:{_SPELLINGS})\}})"
+    r"(?!(?:hundred|thousand|\w+illion|dozen|hal[fv]|third|quarter|\w+ths?\b|squared|cubed|factorial))"
+    r"[a-z]{3,}\}$",
+    re.IGNORECASE,
+)
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SIGNS = str.maketrans(
+    {
+        **dict.fromkeys("−–—‐‑", "-"),
+        **dict.fromkeys("×·⋅∙∗", "*"),
+        **dict.fromkeys("÷⁄∕", "/"),
+        **dict.fromkeys("º˚", "°"),
+        **dict.fromkeys("€£¥\u200b", ""),
+        "≈": "=",
+        "π": r"\pi ",
+        "√": r"\sqrt ",
+        "∛": r"\sqrt[3] ",
+        "∞": r"\infty ",
+        "±": r"\pm ",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "≠": r"\ne ",
+        "∪": r"\cup ",
+        "∠": r"\angle ",
+        "△": r"\triangle ",
+        "θ": r"\theta ",
+    }
+)
+_SPACING = [
+    (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),
+    (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\\displaystyle|\\(?:left|right|[bB]igg?)(?![a-zA-Z])", " "),
+    (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
+    (r"\s+", " "),
+    (r"(?<!\\) ?([{}]) ?(?=[{}])|(?<=\{) | (?=[{}])", r"\1"),
+]
+_SPELLING = [
+    (rf"{_TEXT}\{{([^{{}}]*)\}}|\\rm\b", r" \1 "),
+    (r"\\(?:boxed|fbox)\{(.*)\}", r"\1"),
+    (r"\s+", " "),
+    (r"^ | $|(?<!\.)\. ?$", ""),
+    (r"^\*\*(.+)\*\*$", r"\1"),
+    (r"\\approx", "="),
+    (r"(?i)(^|=) ?(?:about|approximately|approx\.?|roughly) ", r"\1"),
+    (r"^= ?", ""),
+    (r" ?(?:\^ ?\{(?:\\circ|°)\}|\^? ?(?:\\circ|°)|\\(?:text)?degree)(?![a-z])", "°"),
+    (r"\\%", "%"),
+    (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(?:\( ?([\d.]+)° ?\)|([\d.]+)°)", r"\1(\2\3\\pi/180)"),
+    (r"(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1"),
+    (r"\*\*", "^"),
+    (r"(?<![\d.])\.(?=\d)", "0."),
+    (r"^([-+]) ", r"\1"),
+    (r"^\+", ""),
+]
+_STRUCTURE = [
+    (r"(\\sqrt(?:\[\d+\])?) ?(?:\(((?:[^()]|\([^()]*\))*)\)|([\d.]+))", r"\1{\2\3}"),
+    (r"\^ ?(-[\d.]+)", r"^{\1}"),
+    (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"(?<![\d._^])(\d+) (\d+) ?/ ?(\d+)", r"\1\\frac{\2}{\3}"),
+    # The parser takes any two numbers side by side for a mixed number: `2(3)` and `2 3` for 5.
+    (r"((?<![\d._^])[\d.]+ ?(?=\()|\) ?(?=[(\d]|\\[dtc]?frac))", r"\1*"),
+    (r"(?<![\d._^])([\d.]+) (?=\d)", r"\1, "),
+]
+_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_NAME = re.compile(r"(?:[a-zA-Z{}' ]|\\(?!pi\b|frac|sqrt)|_\{?\d+|(?<=angle) ?\d+|\([a-zA-Z ]+\))+")
+
+
+def tidy(text: str) -> str:
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text).translate(_SIGNS)
+    text = _rewrite(unicodedata.normalize("NFKC", text).translate(_SIGNS), _SPACING).strip()
+    text = _rewrite(_NOUN.sub("", text), _SPELLING)
+    # In brackets, a comma parts the members of a pair or a set.
+    if not re.search(r"[(\[]|\\\{", text):
+        text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    return _rewrite(text, _STRUCTURE).strip()
+
+
+def sides(text: str) -> tuple[str, list[str]]:
+    """The name that `text` gives its value, if any, and the rest, cut at each equals sign."""
+    first, *rest = (side.strip() for side in re.split(r"(?<![<>!])=", text))
+    if rest and _NAME.fullmatch(first):
+        return re.sub(r"[\s{}]|\\overline|^m ?(?=\\)", "", first).lower(), rest
+    return "", [first, *rest]
+
+
+def measured(text: str) -> Value:
+    """Takes the unit off a constant. After a variable, or as in `2m`, a letter is a variable."""
+    found = _UNIT.fullmatch(text)
+    if (
+        not found
+        or re.search("[a-zA-Z]", _COMMAND.sub("", found["value"]))
+        or (len(found["unit"]) == 1 and found["unit"].isalpha() and not found["gap"])
+    ):
+        return Value(text.replace("°", ""))
+    unit = next(
+        name for name, more in UNITS.items() if re.fullmatch(f"(?i){name}|{more}", found["unit"])
+    )
+    return Value(found["value"].replace("°", ""), unit)
+
+
+def rounds_to(value: Fraction, written: str) -> bool:
+    """Whether `written` is `value` rounded to one place or more, with something left of it."""
+    if not (DECIMAL.fullmatch(written) and "." in written):
+        return False
+    scale: int = 10 ** len(written.partition(".")[2])
+    digits = math.floor(abs(value) * scale + Fraction(1, 2))
+    return digits > 0 and Fraction(written) * scale == (digits if value > 0 else -digits)
+
+
+def _rewrite(text: str, rules: list[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        text = re.sub(pattern, replacement, text)
+    return text
