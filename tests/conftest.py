@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import MODEL, save_tiny_model
+from helpers import MODEL, save_tiny_model, save_tiny_vision_model
 from treadle.engines.base import EngineSettings
 from treadle.tokens.codec import ChatCodec
 
@@ -32,6 +32,12 @@ def codec():
 def tiny(tmp_path_factory):
     """The folder of a two-layer Llama with random weights: a real model that runs in no time."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """The same with an image encoder."""
+    return save_tiny_vision_model(tmp_path_factory.mktemp("tiny-vision"))
 
 
 @pytest.fixture

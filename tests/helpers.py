@@ -1,8 +1,11 @@
+import io
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+from treadle.core.images import data_url
 from treadle.engines.base import Sample
 from treadle.gateway.policy import Policy
 
@@ -14,7 +17,33 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+SEEING_CHATML = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}",
+)
 
+TINY = {
+    "vocab_size": 258,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 257,
+}
+TINY_ENCODER = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.2,
+}
 
 TERMINAL = {
     "name": "terminal",
@@ -56,24 +85,58 @@ def save_tiny_model(folder, kind="llama", **options):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     byte_tokenizer().save_pretrained(folder)
-    sizes = {
-        "vocab_size": 258,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "max_position_embeddings": 8192,
-        "initializer_range": 0.2,
-        "bos_token_id": None,
-        "pad_token_id": None,
-        "eos_token_id": 257,
-    }
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **{**sizes, **options})
+    config = AutoConfig.for_model(kind, **{**TINY, **options})
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
+
+
+def save_tiny_vision_model(folder):
+    """SmolVLM's kind, with random weights. An image is 4 tokens, and 3 around them."""
+    import torch
+    from transformers import (
+        Idefics3Config,
+        Idefics3ForConditionalGeneration,
+        Idefics3ImageProcessorPil,
+        Idefics3Processor,
+    )
+
+    tags = ("<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>")
+    tokenizer = byte_tokenizer(SEEING_CHATML, (*tags, "<end_of_utterance>"))
+    edge = {"longest_edge": 32}
+    images = Idefics3ImageProcessorPil(size=edge, max_image_size=edge, do_image_splitting=False)
+    Idefics3Processor(images, tokenizer, 4, SEEING_CHATML).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = Idefics3Config(
+        text_config={**TINY, "model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config={**TINY_ENCODER, "image_size": 32, "patch_size": 8},
+        image_token_id=258,
+        pad_token_id=None,
+        scale_factor=2,
+    )
+    Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def picture(seed, size=(32, 32)):
+    """The data URL of an image of noise."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    pixels = random.Random(seed).randbytes(3 * size[0] * size[1])
+    Image.frombytes("RGB", size, pixels).save(file, "PNG")
+    return data_url(file.getvalue())
+
+
+def showing(*pieces, role="user"):
+    """A message of text and images."""
+    parts = [
+        {"type": "image_url", "image_url": {"url": piece}}
+        if piece.startswith("data:")
+        else {"type": "text", "text": piece}
+        for piece in pieces
+    ]
+    return {"role": role, "content": parts}
 
 
 def plain_model(name):

@@ -12,16 +12,29 @@ if TYPE_CHECKING:
     from treadle.core.errors import ContextOverflow, TaskError
     from treadle.core.types import Reward, Task
     from treadle.envs.base import Env
+    from treadle.envs.datasets import Dataset
+    from treadle.envs.maths import grade_math
 
-__all__ = ["ContextOverflow", "Env", "Episode", "Reward", "Task", "TaskError"]
+__all__ = [
+    "ContextOverflow",
+    "Dataset",
+    "Env",
+    "Episode",
+    "Reward",
+    "Task",
+    "TaskError",
+    "grade_math",
+]
 
 _HOMES = {
     "ContextOverflow": "core.errors",
+    "Dataset": "envs.datasets",
     "Env": "envs.base",
     "Episode": "agents.episode",
     "Reward": "core.types",
     "Task": "core.types",
     "TaskError": "core.errors",
+    "grade_math": "envs.maths",
 }
 
 

@@ -25,7 +25,7 @@ from treadle.rollout.scheduler import RolloutSettings
 from treadle.sandbox.base import SandboxSettings
 from treadle.store.ledger import Ledger
 from treadle.tokens.settings import TemplateSettings
-from treadle.train.settings import TrainSettings
+from treadle.train.settings import AtroposSettings, TrainSettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -33,6 +33,7 @@ DEMO = Path(__file__).with_name("demo.yaml")
 
 RESUMABLE = (
     *("engine.", "rollout.", "sandbox.", "gateway.", "endpoints.", "log."),
+    *("atropos.port", "atropos.timeout"),
     *("eval.every", "eval.samples", "eval.temperature"),
     *("train.steps", "train.learning_rate", "train.tokens_per_pass", "train.max_staleness"),
     *("train.max_skipped_groups", "train.checkpoint_every", "train.keep_checkpoints"),
@@ -59,6 +60,7 @@ class Config(Settings):
     engine: EngineSettings = EngineSettings()
     sandbox: SandboxSettings = SandboxSettings()
     gateway: GatewaySettings = GatewaySettings()
+    atropos: AtroposSettings = AtroposSettings()
     log: LogSettings = LogSettings()
     endpoints: dict[str, EndpointSettings] = {}
     """Other models, by name, for an environment to ask: a judge, a simulated user."""

@@ -21,6 +21,7 @@ from treadle.gateway.policy import Policy
 from treadle.gateway.relay import Relay
 from treadle.store.checkpoints import OPTIMIZER_FILE
 from treadle.tokens.codec import ChatCodec
+from treadle.tokens.vision import Vision
 
 if TYPE_CHECKING:
     from treadle.engines.local.model import LocalModel
@@ -53,9 +54,11 @@ async def open_policy(
         yield Policy(codec, engine, codec.stop_ids)
         return
     layers = read_checkpoint(config.model, checkpoint)
-    async with connect(config.model, config.engine, folder, codec.decode) as engine:
+    images = config.template.images if codec.vision else None
+    async with connect(config.model, config.engine, folder, codec.decode, images) as engine:
         urls = ", ".join(config.engine.urls)
-        log.info("sampling on %s, with a context of %d tokens", urls, engine.context_length)
+        context = min(engine.context_length, config.sampling.max_context)
+        log.info("sampling on %s, with a context of %d tokens", urls, context)
         for layer in filter(None, layers):
             await engine.update(version, partial(_copy, layer))
         await engine.update(version)
@@ -71,15 +74,18 @@ def load_model(config: Config, checkpoint: Path | None) -> "LocalModel":
     _require("torch", "transformers", "peft")
     from treadle.train import weights
 
-    model = weights.load_model(config.model, checkpoint, config.engine)
+    images = Vision(config.tokenizer or config.model, config.template.images)
+    model = weights.load_model(config.model, checkpoint, config.engine, images)
     log.info("%s on %s in %s", config.model, model.device, str(model.dtype).removeprefix("torch."))
     return model
 
 
 def _endpoint(config: Config) -> Endpoint:
     engine = config.engine
-    name = engine.model or config.model
-    return Endpoint(engine.urls, name, engine.key, engine.timeout, engine.retries, engine.body)
+    name, outside = engine.model or config.model, engine.weights == "outside"
+    return Endpoint(
+        engine.urls, name, engine.key, engine.timeout, engine.retries, engine.body, outside
+    )
 
 
 def _local_engine(config: Config, codec: ChatCodec, model: "LocalModel") -> Engine:

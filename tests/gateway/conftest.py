@@ -57,10 +57,12 @@ class Gateway:
 async def start(tmp_path):
     async with AsyncExitStack() as stack:
 
-        async def start(replies=(), template="qwen3", token=None, context=8192, **settings):
+        async def start(
+            replies=(), template="qwen3", token=None, context=8192, codec=None, **settings
+        ):
             ledger = stack.enter_context(write_run(tmp_path))
             ledger.open_generation({})
-            policy = scripted(codec_for(template), replies)
+            policy = scripted(codec or codec_for(template), replies)
             sampling = SamplingSettings(max_context=context)
             sessions = Sessions(policy, ledger, sampling, GatewaySettings(**settings), seed=0)
             listener = stack.enter_context(http.listen("127.0.0.1", 0, token))

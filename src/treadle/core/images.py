@@ -10,18 +10,21 @@ from treadle.core.errors import RequestError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+LIMIT_MB = 24
 MAX_PIXELS = 32_000_000
 FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
 _ORIENTATION = 0x0112
 
 
 def data_url(data: bytes) -> str:
-    """An image file's URL. Raises `RequestError` unless it is whole and within the limit.
+    """An image file's URL. Raises `RequestError` unless it is whole and within the limits.
 
     Engines disagree on transparency and on a photo's orientation, so both are settled here.
     """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    if len(data) > LIMIT_MB << 20:
+        raise RequestError(f"the image is larger than the limit of {LIMIT_MB} MiB")
     too_large = RequestError(f"the image has more than the limit of {MAX_PIXELS:,} pixels")
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)

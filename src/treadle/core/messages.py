@@ -20,7 +20,7 @@ MAX_DEPTH = 64
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
-IMAGE_PARTS = ("image_url", "input_image", "image")
+_IMAGE_PARTS = ("image_url", "input_image", "image")
 
 
 class _Source(Struct):
@@ -91,7 +91,7 @@ def read_messages(given: Any) -> list[Message]:
     for index, found in enumerate(parsed):
         where = f"messages[{index}]"
         role = read_role(found.role, where)
-        message: Message = {"role": role, **_content(found, f"{where}.content")}
+        message: Message = {"role": role, **_content(found, where)}
         if "images" in message and role not in ("user", "tool"):
             raise RequestError(f"{where}: only a user or a tool can show an image")
         more: dict[str, Any]
@@ -136,16 +136,28 @@ def read_tools(given: Any) -> list[Tool]:
 
 def content_of(content: str | list[Part] | None, where: str) -> Message:
     """A message's `content` and, if it has any, its `images`."""
-    return _content(_Message("user", content), where)
+    if content is None or isinstance(content, str):
+        return {"content": content or ""}
+    text, joint, images = "", "", []
+    for index, part in enumerate(content):
+        if part.type in _IMAGE_PARTS:
+            images.append(_image(len(text), part.url, f"{where}[{index}]"))
+            joint = ""
+        elif part.type in _TEXT_PARTS:
+            text += joint + (part.text or part.refusal or "")
+            joint = "\n"
+        else:
+            raise RequestError(
+                f"{where}[{index}]: only text and images are accepted, not {part.type!r:.40}"
+            )
+    return {"content": text, "images": images} if images else {"content": text}
 
 
 def text_of(content: str | list[Part] | None, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    for index, part in enumerate(content):
-        if part.type not in _TEXT_PARTS:
-            raise RequestError(f"{where}[{index}]: only text is accepted, not {part.type!r:.40}")
-    return "\n".join(part.text or part.refusal or "" for part in content)
+    found = content_of(content, where)
+    if "images" in found:
+        raise RequestError(f"{where}: only text is accepted here, not an image")
+    return str(found["content"])
 
 
 def pieces(message: Message) -> list[str]:
@@ -212,33 +224,23 @@ def convert(value: Any, kind: type[T], where: str) -> T:
 
 def _count_images(message: _Message) -> int:
     parts = message.content if isinstance(message.content, list) else []
-    return len(message.images or ()) + sum(part.type in IMAGE_PARTS for part in parts)
+    return len(message.images or ()) + sum(part.type in _IMAGE_PARTS for part in parts)
 
 
 def _content(message: _Message, where: str) -> Message:
-    text, images = "", sorted(message.images or (), key=lambda image: image.at)
-    if not isinstance(message.content, list):
-        text = message.content or ""
-    elif images:
-        raise RequestError(f"{where}: with parts, give each image as a part too")
-    else:
-        joint = ""
-        for index, part in enumerate(message.content):
-            if part.type in IMAGE_PARTS:
-                images.append(_Image(len(text), part.url))
-                joint = ""
-            elif part.type in _TEXT_PARTS:
-                text += joint + (part.text or part.refusal or "")
-                joint = "\n"
-            else:
-                raise RequestError(
-                    f"{where}[{index}]: only text and images are accepted, not {part.type!r:.40}"
-                )
+    if not message.images:
+        return content_of(message.content, f"{where}.content")
+    text = text_of(message.content, f"{where}.content")  # It is in treadle's own shape already.
+    given = sorted(message.images, key=lambda image: image.at)
+    images = [_image(min(image.at, len(text)), image.url, f"{where}.images") for image in given]
+    return {"content": text, "images": images}
+
+
+def _image(at: int, url: str, where: str) -> dict[str, Any]:
     try:
-        kept = [{"at": min(image.at, len(text)), "url": read_url(image.url)} for image in images]
+        return {"at": at, "url": read_url(url)}
     except RequestError as error:
         raise RequestError(f"{where}: {error}") from None
-    return {"content": text, "images": kept} if kept else {"content": text}
 
 
 def _copy(value: T, where: str) -> T:

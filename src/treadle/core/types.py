@@ -240,6 +240,10 @@ class Skip(StrEnum):
     STALE = "stale"
     TOO_FEW = "too few episodes"
     NONE_PASSED = "nothing to imitate"
+    FOREIGN = "foreign tokens"
+    TOO_LONG = "too long"
+    TOO_LARGE = "larger than a batch"
+    UNSUPPORTED = "unsupported fields"
 
 
 class Member(Struct, frozen=True):

@@ -80,6 +80,13 @@ class EngineSettings(Settings):
             raise ValueError(f"should name a server, since engine.kind is {kind}")
         return urls
 
+    @field_validator("weights")
+    @classmethod
+    def _need_servers(cls, weights: str, info: ValidationInfo) -> str:
+        if weights == "outside" and info.data.get("kind") == "local":
+            raise ValueError("should be run while engine.kind is local")
+        return weights
+
 
 def api_key(setting: str, variable: str | None) -> str | None:
     if variable and not os.environ.get(variable, "").strip():

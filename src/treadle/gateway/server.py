@@ -14,6 +14,7 @@ from aiohttp import web
 
 from treadle.core import http
 from treadle.core.errors import TreadleError, describe
+from treadle.engines.endpoint import SESSION_HEADER
 from treadle.gateway.apis.anthropic import CountRequest, MessagesRequest, anthropic_error
 from treadle.gateway.apis.base import encode_events, openai_error
 from treadle.gateway.apis.chat import ChatRequest
@@ -22,7 +23,6 @@ from treadle.gateway.session import Session
 
 log = logging.getLogger(__name__)
 
-SESSION_HEADER = "X-Safactory-Session-Id"
 SESSION = "/v1/sessions/{session}"
 
 Lender: TypeAlias = Callable[[str, int], AbstractContextManager[Session]]

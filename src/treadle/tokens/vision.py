@@ -1,5 +1,6 @@
 """What an image becomes for a vision-language model: a run of ids, and pixels."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,6 +20,7 @@ class Vision:
         self._model = model
         self._options = options
         self._ids = lru_cache(256)(self._expansion)
+        self._lock = threading.Lock()  # A group's episodes all come at once with one image.
 
     @property
     def token(self) -> str:
@@ -54,7 +56,8 @@ class Vision:
         for place, url in zip(places, urls, strict=True):
             expanded += ids[done:place]
             start, done = len(expanded), place + 1
-            expanded += self._ids(url)
+            with self._lock:
+                expanded += self._ids(url)
             pictures.append(Picture(url, start, len(expanded), placeholder))
             if len(expanded) > room:
                 raise ContextOverflow(tokens=len(expanded) + len(ids) - done)

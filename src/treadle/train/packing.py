@@ -1,17 +1,19 @@
 """Packs trajectories as a tree of tokens, in which a shared prefix appears once.
 
-Tokens are laid out depth first. Each attends to its ancestors alone, and its position is its
-depth, so its logits are those that it has in its own sequence.
+Tokens are laid out depth first. Each attends to its ancestors alone, and has the position that it
+has in its own sequence, so its logits are the same too.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from treadle.core.types import Trajectory
 from treadle.engines.local.attention import Block
+from treadle.engines.local.sight import stride
 
 _BLOCK = 256
 """Queries that attend together. They are given only the keys that one of them can see."""
@@ -19,7 +21,8 @@ _BLOCK = 256
 
 class Example(NamedTuple):
     trajectory: Trajectory
-    advantage: float
+    advantage: float | Sequence[float]
+    """One for all its tokens, or one for each."""
 
     @property
     def inputs(self) -> list[int]:
@@ -30,6 +33,8 @@ class Example(NamedTuple):
 class Pack:
     ids: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    """The depths, but where a model counts an image as less than its tokens."""
     ends: list[int] = field(default_factory=list)
     """For each token, the index just past its last descendant."""
 
@@ -80,16 +85,17 @@ def _pack(examples: Sequence[Example]) -> Pack:
         path = [*path[:shared], *fresh]
         pack.ids += inputs[shared:]
         pack.depths += range(shared, len(inputs))
+        pack.positions += list(accumulate(map(stride, inputs), initial=0))[shared:-1]
         pack.ends += fresh
         for index in path:
             pack.ends[index] = len(pack.ids)
         for position in range(1, len(trajectory.tokens)):
             if trajectory.loss_mask[position]:
-                logprobs = trajectory.logprobs
+                logprobs, given = trajectory.logprobs, example.advantage
                 pack.sources.append(path[position - 1])
                 pack.labels.append(trajectory.tokens[position])
                 pack.temperatures.append(trajectory.temperatures[position] or 1.0)
-                pack.advantages.append(example.advantage)
+                pack.advantages.append(given[position] if isinstance(given, Sequence) else given)
                 pack.sampler_logprobs.append(logprobs[position] if logprobs else torch.nan)
     return pack
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -54,7 +55,7 @@ class Trainer:
 
     async def accumulate(self, groups: Sequence[Sequence[Example]]) -> dict[str, float]:
         """Adds up the gradient of the mean loss over every trained token of the step."""
-        packs = [p for p in pack_groups(groups, self._settings.tokens_per_pass) if p.labels]
+        packs = [pack for pack in await self.model.call(self._packs, groups) if pack.labels]
         tokens = sum(len(pack.labels) for pack in packs)
         values: dict[str, list[Tensor]] = defaultdict(list)
         for pack in packs:
@@ -77,15 +78,22 @@ class Trainer:
 
     async def logprob_gap(self, paths: Sequence[Trajectory], adapter: bool = True) -> float:
         """How far the sampler's logprobs are from ours, on average. It changes nothing."""
-        packs = pack_groups(
-            [[Example(path, 0.0) for path in paths]], self._settings.tokens_per_pass
-        )
+        packs = await self.model.call(self._packs, [[Example(path, 0.0) for path in paths]])
         gaps = [await self.model.call(self._gaps, pack, adapter) for pack in packs]
         return float(torch.cat(gaps).mean())
 
     def restore(self, folder: Path) -> None:
         weights.restore_weights(self.model, folder)
         self._optimizer.restore(folder / OPTIMIZER_FILE)
+
+    def _packs(self, groups: Sequence[Sequence[Example]]) -> list[Pack]:
+        def seen(example: Example) -> Example:
+            path = example.trajectory
+            tokens = self.model.look(path.tokens, path.images)
+            return example._replace(trajectory=replace(path, tokens=tokens))
+
+        groups = [list(map(seen, group)) for group in groups]
+        return list(pack_groups(groups, self._settings.tokens_per_pass))
 
     def _backward(self, pack: Pack, step_tokens: int) -> dict[str, Tensor]:
         """One pass. Returns what to log, by token."""
@@ -120,9 +128,8 @@ class Trainer:
         """Each trained token's logprob and entropy, at the temperature that sampled it."""
         tensor = self.model.tensor
         blocks = pack.blocks(self.model.device)
-        logits = attention.forward(
-            module, tensor(pack.ids), tensor(pack.depths), blocks, tensor(pack.sources)
-        )
+        inputs = self.model.inputs(pack.ids, pack.positions)
+        logits = attention.forward(module, inputs, blocks, tensor(pack.sources))
         columns = logits, tensor(pack.labels), tensor(pack.temperatures, torch.float32)
         # Recomputed in the backward pass, a few rows at a time: each copy is vocabulary-wide.
         parts = [

@@ -4,7 +4,7 @@ Sampling and training both go through here. That is how each computes a shared p
 why their logprobs agree.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -42,16 +42,14 @@ class Block:
 
 def forward(
     model: Callable[..., Any],
-    ids: Tensor,
-    positions: Tensor,
+    inputs: Mapping[str, Any],
     blocks: Sequence[Block],
     wanted: Tensor,
     store: KeyStore | None = None,
 ) -> Tensor:
     """The logits, [len(wanted), vocabulary], that follow the tokens at the indices `wanted`."""
     output = model(
-        input_ids=ids[None],
-        position_ids=positions[None],
+        **inputs,
         logits_to_keep=wanted,
         use_cache=False,
         treadle_blocks=blocks,

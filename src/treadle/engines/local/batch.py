@@ -47,11 +47,13 @@ class Stream:
 def advance(model: LocalModel, cache: PrefixCache, streams: Sequence[Stream]) -> int:
     """Samples a token for each stream that has read its prompt. Returns the tokens computed."""
     rows: dict[Node, int] = {}
-    """The tokens to compute, with their positions."""
+    """The tokens to compute, with their depths."""
     singles: list[tuple[list[Node], Tensor]] = []
     runs: list[tuple[list[Node], Tensor]] = []
     budget = PROMPT_TOKENS_PER_PASS
     for stream in streams:
+        if stream.request.images and not stream.slots:
+            stream.tokens = model.look(stream.request.prompt_ids, stream.request.images)
         nodes = _read(stream, cache, rows, 1 if stream.logprobs else budget)
         budget -= 0 if stream.logprobs else len(nodes)
         if nodes:
@@ -66,8 +68,7 @@ def advance(model: LocalModel, cache: PrefixCache, streams: Sequence[Stream]) ->
     wanted, source = model.tensor([row_of[s.tip] for s in caught_up]).unique(return_inverse=True)
     logits = attention.forward(
         model.module,
-        model.tensor([node.token for node in order]),
-        model.tensor([rows[node] for node in order]),
+        model.inputs([node.token for node in order], [node.position for node in order]),
         [_block(model, batch, rows) for batch in batches],
         wanted,
         partial(cache.store, model.tensor([node.slot for node in order])),

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from treadle.engines.local.sight import stride
+
 
 @dataclass(eq=False, slots=True)
 class Node:
     token: int
     slot: int
     parent: "Node | None"
+    position: int
     children: dict[int, "Node"] = field(default_factory=dict)
     holders: int = 0
     """Running sequences that end here."""
@@ -23,7 +26,7 @@ class Node:
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(-1, -1, None)
+        self.root = Node(-1, -1, None, -1)
         self._fresh = 0
         self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()
@@ -39,7 +42,7 @@ class PrefixCache:
         """Moves a running sequence on by one token, which is given a slot if it has none."""
         if token not in tip.children:
             slot = self._allocate()
-            tip.children[token] = Node(token, slot, tip)
+            tip.children[token] = Node(token, slot, tip, tip.position + stride(tip.token))
         child = tip.children[token]
         tip.holders -= 1
         child.holders += 1

@@ -37,6 +37,8 @@ class LocalEngine:
 
     async def generate(self, request: Request) -> Sample:
         request.check(self.context_length)
+        if request.images:
+            self._model.require_sight()
         result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
         async with self._updating:
             self._waiting.append((request, result))

@@ -1,17 +1,19 @@
 """Loads a model onto the device, in the dtype that is fast there."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from treadle.core.errors import ConfigError, ModelError, describe
+from treadle.core.types import Picture
 from treadle.engines.base import EngineSettings
 from treadle.engines.local import attention
+from treadle.engines.local.sight import FAMILIES, ImageSource, Sight
 
 T = TypeVar("T")
 
@@ -39,17 +41,22 @@ def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
 class LocalModel:
     """One copy of the weights, shared by the engine and the trainer."""
 
-    def __init__(self, name: str, settings: EngineSettings) -> None:
+    def __init__(
+        self, name: str, settings: EngineSettings, images: ImageSource | None = None
+    ) -> None:
         self.device = pick_device(settings.device)
         self.dtype = pick_dtype(settings.dtype, self.device)
         try:
-            module = AutoModelForCausalLM.from_pretrained(
-                name, dtype=self.dtype, attn_implementation=attention.IMPLEMENTATION
-            )
+            module = _load(name, self.dtype)
         except Exception as error:
             raise ModelError(f"model: cannot load {name!r}: {describe(error)}") from error
         # Dropout stays off in training too, or the trainer's logprobs would not be the sampler's.
         self.module: Any = module.to(self.device).eval()
+        sees = module.config.model_type in FAMILIES
+        self.language: Any = module.get_decoder() if sees else None
+        """Of a vision-language model, the layers that are trained."""
+        self.sight = Sight(module, images) if sees and images else None
+        self.vocabulary: int = module.get_input_embeddings().num_embeddings
         self.context_length: int = getattr(
             module.config.get_text_config(), "max_position_embeddings", 1 << 20
         )
@@ -67,6 +74,29 @@ class LocalModel:
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
+    def look(self, ids: Sequence[int], images: Sequence[Picture]) -> list[int]:
+        """The tokens that `inputs` takes. It may encode an image, so it is work for `call`."""
+        return self.require_sight().look(ids, images) if images else list(ids)
+
+    def require_sight(self) -> Sight:
+        if self.sight is None:
+            raise ModelError(
+                f"model: this process can show images to the types {', '.join(FAMILIES)}, "
+                f"but not to {self.module.config.model_type}"
+            )
+        return self.sight
+
+    def inputs(self, tokens: Sequence[int], positions: Sequence[int]) -> dict[str, Any]:
+        if self.sight and min(tokens) < 0:
+            return self.sight.inputs(tokens, self.tensor(positions))
+        return {"input_ids": self.tensor([tokens]), "position_ids": self.tensor([positions])}
+
+    def overwrite(self, source: str) -> None:
+        """Takes a whole model's weights in place. It must be wearing no adapter."""
+        self.module.load_state_dict(_load(source, self.dtype).state_dict())
+        if self.sight:
+            self.sight.forget()
+
     @torch.no_grad()
     def _probe(self) -> int:
         """Checks that tokens meet only in attention, and measures what one adds to the cache."""
@@ -79,9 +109,17 @@ class LocalModel:
         zeros, last = self.tensor([0, 0]), self.tensor([1])
         apart = [attention.Block(self.tensor([[0], [1]]), zeros.view(2, 1, 1))]
         first, second = (
-            attention.forward(self.module, self.tensor([other, 7]), zeros, apart, last, measure)
+            attention.forward(self.module, self.inputs([other, 7], [0, 0]), apart, last, measure)
             for other in (11, 13)
         )
         if not sizes or not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
             raise ModelError("it has recurrent, convolutional or linear-attention layers")
         return sum(sizes.values())
+
+
+def _load(name: str, dtype: torch.dtype) -> Any:
+    ours = attention.IMPLEMENTATION
+    if AutoConfig.from_pretrained(name).model_type not in FAMILIES:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=ours)
+    kinds = {"": "sdpa", "vision_config": "sdpa", "text_config": ours}
+    return AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, attn_implementation=kinds)

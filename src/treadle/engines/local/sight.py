@@ -1,0 +1,123 @@
+"""How a vision-language model takes images, in sampling and training alike.
+
+Each token that shows a piece of an image gets an id of its own, below zero. So the prefix cache
+and the packing tree, which compare ids, share equal images and never confuse different ones.
+The image encoder is not trained, so an image is encoded once for all versions.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from treadle.core.errors import ModelError
+from treadle.core.types import Picture
+
+FAMILIES = ("idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+"""The model types known to attend to an image as to text. Gemma 3, for one, does not."""
+
+_CACHE_BYTES = 512 << 20
+
+
+class ImageSource(Protocol):
+    @property
+    def processor(self) -> Any: ...
+
+    def pixels(self, url: str) -> dict[str, Any]: ...
+
+
+class Patch(int):
+    features: Tensor
+    """[1 + the layers that are fed more of it, width]"""
+    offset: Sequence[int] = (0, 0, 0)
+    """Where positions have three axes, how far it is from the image's corner."""
+    stride = 1
+
+
+def stride(token: int) -> int:
+    """How much further on the next token's position is."""
+    return token.stride if isinstance(token, Patch) else 1
+
+
+class Sight:
+    def __init__(self, module: Any, source: ImageSource) -> None:
+        self.source = source
+        self._module = module
+        self._id: int = module.config.image_token_id
+        self._three_axes = hasattr(module.model, "get_rope_index")
+        self._seen: OrderedDict[str, list[Patch]] = OrderedDict()
+        self._bytes = self._named = 0
+
+    def forget(self) -> None:
+        self._seen.clear()
+        self._bytes = 0
+
+    def look(self, ids: Sequence[int], images: Sequence[Picture]) -> list[int]:
+        """`ids`, with a patch wherever an image shows."""
+        tokens = list(ids)
+        for image in images:
+            places = [n for n in range(image.start, image.end) if ids[n] == self._id]
+            patches = self._patches(image.url)
+            if len(places) != len(patches):
+                raise ModelError(
+                    f"an image has {len(patches)} patches, and its prompt room for {len(places)}; "
+                    "was the prompt made with other template.images?"
+                )
+            for place, patch in zip(places, patches, strict=True):
+                tokens[place] = patch
+        return tokens
+
+    def inputs(self, tokens: Sequence[int], positions: Tensor) -> dict[str, Any]:
+        """The model's arguments for tokens among which there are patches."""
+        ids = positions.new_tensor([self._id if token < 0 else token for token in tokens])
+        shape = next(token for token in tokens if isinstance(token, Patch)).features.shape
+        # The model fills every placeholder, so one that it sampled is filled with its own self.
+        itself = self._module.get_input_embeddings()(ids.new_tensor([self._id]))
+        itself = torch.cat([itself, itself.new_zeros(shape[0] - 1, shape[1])])
+        rows = [getattr(t, "features", itself) for t in tokens if t < 0 or t == self._id]
+        first, *deeper = torch.stack(rows, 1)
+        features: Any = BaseModelOutputWithPooling(pooler_output=[first])  # type: ignore[arg-type]
+        features.deepstack_features = [[layer] for layer in deeper]
+        if self._three_axes:
+            offsets = [getattr(token, "offset", Patch.offset) for token in tokens]
+            positions = (positions + positions.new_tensor(offsets).T)[:, None]
+        return {
+            "input_ids": ids[None],
+            "position_ids": positions if self._three_axes else positions[None],
+            "mm_encoder_outputs": {"image": features},
+        }
+
+    def _patches(self, url: str) -> list[Patch]:
+        if url not in self._seen:
+            self._seen[url] = self._encode(url)
+            self._bytes += _size(url, self._seen[url])
+        self._seen.move_to_end(url)
+        while self._bytes > _CACHE_BYTES and len(self._seen) > 1:
+            self._bytes -= _size(*self._seen.popitem(last=False))
+        return self._seen[url]
+
+    @torch.no_grad()
+    def _encode(self, url: str) -> list[Patch]:
+        inner, device = self._module.model, self._module.device
+        pixels = {name: value.to(device) for name, value in self.source.pixels(url).items()}
+        output = inner.get_image_features(**pixels, return_dict=True)
+        layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        features = torch.stack([torch.cat(list(layer)) for layer in layers], 1)
+        patches = [Patch(-(self._named + n)) for n in range(1, len(features) + 1)]
+        self._named += len(patches)
+        for patch, row in zip(patches, features.to(self._module.dtype), strict=True):
+            patch.features = row
+        if self._three_axes:
+            ones = torch.ones(1, len(patches), dtype=torch.long, device=device)
+            grid, _ = inner.get_rope_index(ones, ones, image_grid_thw=pixels["image_grid_thw"])
+            for patch, offset in zip(patches, grid[:, 0].T.tolist(), strict=True):
+                patch.offset, patch.stride = offset, 0
+            patches[-1].stride = int(grid.max()) + 1
+        return patches
+
+
+def _size(url: str, patches: Sequence[Patch]) -> int:
+    return len(url) + len(patches) * (patches[0].features.nbytes + 1024)  # With Python's share.

@@ -1,0 +1,192 @@
+import base64
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from helpers import TOOLS, picture, scripted, showing, user
+from treadle.core.errors import ConfigError, ContextOverflow, ModelError, RequestError
+from treadle.core.images import data_url, image_bytes, join_url, open_image
+from treadle.core.messages import read_messages, to_wire
+from treadle.core.types import trajectories
+from treadle.gateway.call import SamplingSettings
+from treadle.gateway.session import Session
+from treadle.tokens.codec import ChatCodec
+from treadle.tokens.settings import TemplateSettings
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SHOWN = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
+A, B = picture(1), picture(2)
+
+
+@pytest.fixture(scope="module")
+def seeing(tiny_vision):
+    return ChatCodec.load(str(tiny_vision))
+
+
+def session(codec, replies=("ok",) * 9, **sampling):
+    return Session(scripted(codec, replies), SamplingSettings(**sampling), 0)
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+async def test_all_three_apis_give_the_same_trajectory_and_store_each_image_once(start, seeing):
+    gateway = await start(["one", "two"] * 3, codec=seeing)
+
+    chat, messages = gateway.openai("chat").chat.completions, [showing("See ", A, " here")]
+    reply = await chat.create(model="m", messages=messages)
+    await chat.create(model="m", messages=[*messages, reply.choices[0].message, showing(B)])
+
+    def parts(*pieces):
+        return [
+            {"type": "input_image", "image_url": piece, "detail": "auto"}
+            if piece in (A, B)
+            else {"type": "input_text", "text": piece}
+            for piece in pieces
+        ]
+
+    responses = gateway.openai("responses").responses
+    reply = await responses.create(model="m", input=[user(parts("See ", A, " here"))])
+    await responses.create(model="m", input=[user(parts(B))], previous_response_id=reply.id)
+
+    def block(url):
+        data = url.partition(",")[2]
+        return {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": data},
+        }
+
+    create = gateway.anthropic("messages").messages.create
+    messages = [
+        user([{"type": "text", "text": "See "}, block(A), {"type": "text", "text": " here"}])
+    ]
+    reply = await create(model="m", max_tokens=9, messages=messages)
+    messages += [{"role": "assistant", "content": reply.content}, user([block(B)])]
+    await create(model="m", max_tokens=9, messages=messages)
+
+    [path], *others = (
+        list(trajectories(gateway.turns(s))) for s in ("chat", "responses", "messages")
+    )
+    assert others == [[path], [path]]
+    assert seeing.decode(path.tokens) == (
+        f"<|im_start|>user\nSee {SHOWN} here<|im_end|>\n<|im_start|>assistant\none<|im_end|>\n"
+        f"<|im_start|>user\n{SHOWN}<|im_end|>\n<|im_start|>assistant\ntwo<|im_end|>"
+    )
+    assert [(i.url, seeing.decode(path.tokens[i.start : i.end])) for i in path.images] == [
+        (A, SHOWN),
+        (B, SHOWN),
+    ]
+    assert gateway.policy.engine.requests[-1].images == path.images
+    stored = gateway.ledger.query("SELECT data FROM images").fetchall()
+    assert sorted(row[0] for row in stored) == sorted(map(image_bytes, (A, B)))
+    assert "base64" not in json.dumps(
+        list(map(list, gateway.ledger.query("SELECT messages, images FROM turns")))
+    )
+
+
+async def test_the_same_text_with_another_image_is_another_trajectory(seeing):
+    talk = session(seeing)
+    reply = await talk.chat([showing(A, "What?")])
+    for url in (B, A):
+        await talk.chat([showing(url, "What?"), reply.message, user("Sure?")])
+    assert [turn.parent for turn in talk.turns] == [None, None, 0]
+    first, second = trajectories(talk.turns)
+    assert first.tokens == second.tokens
+    assert (first.images[0].url, second.images[0].url) == (B, A)
+
+
+async def test_a_placeholder_that_is_typed_or_sampled_is_no_image(seeing):
+    placeholder = seeing.tokenizer.convert_tokens_to_ids("<image>")
+    talk, messages = (
+        session(seeing, [[placeholder, seeing.close_id], "ok"]),
+        [showing("<image>", A)],
+    )
+    messages += [(await talk.chat(messages)).message, showing(B, "<image>")]
+    await talk.chat(messages)
+    [path] = trajectories(talk.turns)
+    assert path.tokens.count(placeholder) == 4 + 1 + 4
+    assert [seeing.decode(path.tokens[i.start : i.end]) for i in path.images] == [SHOWN, SHOWN]
+
+
+async def test_a_tool_can_show_an_image_and_a_correction_keeps_the_earlier_ones(seeing):
+    call = '<tool_call>{"name": "terminal", "arguments": {"command": "ls"}}</tool_call>'
+    talk, messages = session(seeing, ["<tool_call>{</tool_call>", call, "ok"]), [showing(A)]
+    reply = await talk.chat(messages, TOOLS)
+    result = showing("a.png: ", B, role="tool") | {"tool_call_id": reply.tool_calls[0].id}
+    await talk.chat([*messages, reply.message, result], TOOLS)
+    [path] = trajectories(talk.turns)
+    assert f"<tool_response>\na.png: {SHOWN}\n</tool_response>" in seeing.decode(path.tokens)
+    sent = [request.images for request in talk.policy.engine.requests]
+    assert sent == [path.images[:1], path.images[:1], path.images]
+
+
+async def test_images_count_against_the_context(seeing):
+    with pytest.raises(ContextOverflow):
+        await session(seeing, max_context=64).chat([showing(*[A] * 8)])
+
+
+async def test_smolvlm_s_ids_are_its_own_processor_s():
+    codec = ChatCodec.load(SMOLVLM, TemplateSettings(images={"size": {"longest_edge": 1024}}))
+    talk, wide = session(codec, [" 7", " 8"]), picture(3, (90, 30))
+    messages = [showing(wide, "How long?")]
+    messages += [(await talk.chat(messages)).message, showing("And ", A, "?")]
+    await talk.chat(messages)
+
+    processor = codec.vision.processor
+    theirs = json.loads(json.dumps(messages).replace('"type": "image_url"', '"type": "image"'))
+    theirs[1]["content"] = [{"type": "text", "text": "7"}]
+    text = processor.apply_chat_template(theirs, add_generation_prompt=True)
+    images = [[open_image(wide), open_image(A)]]
+    expected = processor(text=[text], images=images, size={"longest_edge": 1024})["input_ids"][0]
+    assert talk.policy.engine.requests[-1].prompt_ids == expected
+
+
+async def test_a_model_or_template_that_cannot_show_an_image_says_so(codec, tiny_vision):
+    with pytest.raises(RequestError, match="text model"):
+        await session(codec).chat([showing(A)])
+    blind = ChatCodec.load(str(tiny_vision))
+    blind.tokenizer.chat_template = blind.tokenizer.chat_template.replace("'<image>'", "''")
+    with pytest.raises(ModelError, match="drops an image"):
+        await session(blind).chat([showing(A, "What?")])
+    misspelt = TemplateSettings(images={"do_image_spliting": False})
+    with pytest.raises(ConfigError, match="do_image_splitting"):
+        await session(ChatCodec.load(str(tiny_vision), misspelt)).chat([showing(A)])
+
+
+@pytest.mark.parametrize(
+    ("messages", "problem"),
+    [
+        ([user([{"type": "image_url", "image_url": "http://127.0.0.1/a.png"}])], "data URL"),
+        ([showing("x", "data:image/png;base64,abcde")], r"content\[1\].*base64"),
+        ([showing(join_url("image/png", b"<svg/>"))], "not an image"),
+        ([showing(join_url("image/png", image_bytes(A)[:200]))], "damaged"),
+        ([showing(join_url("image/png", saved(Image.new("1", (6000, 6000)))))], "pixels"),
+        ([showing(*[A] * 257)], "limit of 256"),
+        ([showing(A, role="assistant")], "only a user or a tool"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_is_refused_with_its_cause(messages, problem):
+    with pytest.raises(RequestError, match=problem):
+        read_messages(messages)
+
+
+def test_an_image_is_the_same_however_it_is_spelled():
+    wrapped = "data:IMAGE/JPEG;Base64," + base64.encodebytes(image_bytes(A)).decode()
+    kept = read_messages([showing("a", A, B, "b")])
+    assert read_messages([showing("a", wrapped, B, "b")]) == kept == read_messages(kept)
+    assert list(to_wire(kept)) == [showing("a", A, B, "b")]
+
+
+def test_transparency_becomes_white_and_a_photo_is_turned_upright():
+    clear = data_url(saved(Image.new("RGBA", (2, 2))))
+    assert open_image(clear).getpixel((0, 0)) == (255, 255, 255)
+    assert data_url(image_bytes(clear)) == clear
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert open_image(data_url(saved(Image.new("RGB", (4, 2)), "JPEG", exif=exif))).size == (2, 4)
