@@ -60,7 +60,7 @@ class Pictures(NamedTuple):
         places = [folder / written.replace("\\", "/") for folder in self.folders]
         try:
             if not (path := next(filter(Path.is_file, places), None)):
-                raise RequestError(f"there is no file {str(places[0]):.200}")
+                raise RequestError(f"there is no file {places[0]!s:.200}")
             if self.fence and not path.resolve().is_relative_to(self.fence.resolve()):
                 raise RequestError(f"{written} is outside the dataset")
             if path.stat().st_size > LIMIT_MB << 20:

@@ -1,7 +1,6 @@
 """Parses and compares LaTeX. Imported by workers alone: it can take for ever, and alters sympy."""
 
 import logging
-import re
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -17,15 +16,21 @@ from treadle.envs.maths.notation import rounds_to
 _NORMALISE = NormalizationConfig(malformed_operators=True, boxed="none")
 _DIGITS = 50
 _CLOSE = 1e-30
+_KNOWN = [
+    (r"\frac{3\sqrt{8}}{4} + 2.5\pi - 1", r"3/\sqrt{2} + (5/2)*\pi - 1^{3}"),
+    (r"(x+1)^2 - \sin^2(x)", r"x^2 + 2x + \cos^2(x)"),
+]
 
 
 def prepare() -> None:
     # sympy reads any string that it is handed, and the parser hands it some, by `eval`.
-    sympy_parser.parse_expr = _number
+    sympy_parser.parse_expr = _atom
     logging.disable()
-    # Both libraries load much on first use, which must not count against an answer's time.
-    equal(r"\frac{3\sqrt{2}}{4} + 2.5\pi - 1", r"2^{3}*(1/2)")
-    equal(r"(x+1)^2 + \sin(x)", r"x^2 + 2x + 1 + \cos(x)")
+    # A broken library would mark every answer wrong. This also loads what both load on first use,
+    # which must not count against an answer's time.
+    for given, wanted in _KNOWN:
+        if not equal(given, wanted):
+            raise RuntimeError(f"math-verify does not find that {given} is {wanted}")
 
 
 def readable(latex: str) -> bool:
@@ -38,7 +43,7 @@ def equal(given: str, wanted: str) -> bool:
     one, other = _parse(given), _parse(wanted)
     if _is_number(one) and _is_number(other):
         a, b = one.evalf(_DIGITS), other.evalf(_DIGITS)
-        if a.is_Float and b.is_Float and abs(a - b) > _CLOSE * max(1, abs(b)):
+        if _is_settled(a) and _is_settled(b) and abs(a - b) > _CLOSE * abs(b):
             return bool(abs(a - b) < 1) and (
                 rounds_to(Fraction(str(a)), wanted) or rounds_to(Fraction(str(b)), given)
             )
@@ -55,8 +60,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, sympy.Expr) and bool(value.is_number)
 
 
-def _number(text: str, *_: Any, **__: Any) -> Any:
-    """Exact, since math-verify takes floats for equal if six places are."""
-    if not re.fullmatch(r"[-+.\deE]+", text):
-        raise ValueError(f"{text!r} is not a number")
-    return sympy.Rational(Fraction(text))
+def _is_settled(value: Any) -> bool:
+    """Not so for terms that cancel, which leave a float with no right digit."""
+    return bool(value.is_Number and value.is_finite and value.is_comparable)
+
+
+def _atom(text: str, *_: Any, **__: Any) -> Any:
+    """A name or a number, else `ValueError`. Exact: math-verify compares floats to six places."""
+    return sympy.Symbol(text) if text.isidentifier() else sympy.Rational(Fraction(text))

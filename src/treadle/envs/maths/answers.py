@@ -11,10 +11,10 @@ _INK = re.compile(r"\S")
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d++)(?:\.\d++)?|\.\d++"
 _GROUP = r"\s?\{(?:[^{}]|\{[^{}]{0,40}\}){1,40}\}"
 _SYMBOL = rf"π|\\pi\b|\bpi\b|√\d++|\\sqrt{_GROUP}|sqrt\(\d++\)|\\[dt]?frac{_GROUP}{_GROUP}"
-_MARKED = re.compile(rf"(?<!#)####[ \t]*+([-−]?\$?(?:{_NUMBER}))[ \t\r]*+$", re.MULTILINE)
+_MARKED = re.compile(rf"(?<!#)####[ \t]*+([-\u2212]?\$?(?:{_NUMBER}))[ \t\r]*+$", re.MULTILINE)
 # Not the 2 of `cm^2`, and not just the 3 of `5√3`.
 _BARE = re.compile(
-    rf"(?<![\w^])(?<!\^\{{)[-−]?(?:{_NUMBER}|{_SYMBOL})(?: ?\*? ?(?:{_SYMBOL})|/(?:{_NUMBER}))*+"
+    rf"(?<![\w^])(?<!\^\{{)[-\u2212]?(?:{_NUMBER}|{_SYMBOL})(?: ?\*? ?(?:{_SYMBOL})|/(?:{_NUMBER}))*+"
 )
 
 
@@ -33,7 +33,7 @@ def without_reasoning(text: str) -> str:
 
 
 def final_answer(response: str, bare: bool = False) -> str | None:
-    """The last box outside the reasoning, else GSM8K's `#### 42`, else if `bare` the last number."""
+    """Reasoning aside, the last box, else `#### 42`, else if `bare` a last number."""
     text = without_reasoning(response)
     if boxed := _last_box(text):
         return boxed

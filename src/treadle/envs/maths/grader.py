@@ -8,7 +8,15 @@ from functools import lru_cache
 
 from treadle.core.errors import TaskError
 from treadle.envs.maths.answers import final_answer
-from treadle.envs.maths.notation import DECIMAL, Value, measured, rounds_to, sides, tidy
+from treadle.envs.maths.notation import (
+    DECIMAL,
+    Value,
+    has_variable,
+    measured,
+    rounds_to,
+    sides,
+    tidy,
+)
 from treadle.envs.maths.pool import WORKERS, ask
 
 MAX_LENGTH = 1000
@@ -48,12 +56,14 @@ def _same(answer: str, reference: str) -> bool:
         return False
     given = tidy(final_answer(answer) or answer)
     (name, values), (wanted_name, wanted) = sides(given), sides(expected)
-    equation = len(wanted) > 1 and not wanted_name
-    if "=" in given and (equation or "," in expected or wanted_name not in ("", name)):
+    # Lists, equations and values under two names are math-verify's to compare whole.
+    equation = (len(wanted) > 1 and has_variable(wanted[0])) or (
+        bool(wanted_name) and len(values) > 1 and has_variable(values[0])
+    )
+    if "," in expected or equation or (name and wanted_name and name != wanted_name):
         return _equal(measured(given), measured(expected))
     # All of a chain must be right, or `5 = 6` would be a way to hedge.
-    target = measured(expected if equation or "," in expected else wanted[0])
-    return all(_equal(measured(value), target) for value in values)
+    return all(_equal(measured(value), measured(wanted[0])) for value in values)
 
 
 def _equal(given: Value, wanted: Value) -> bool:

@@ -1,5 +1,6 @@
 """Rewrites an answer, as people and models write it, into the LaTeX that the parser reads."""
 
+# ruff: noqa: RUF001
 import math
 import re
 import unicodedata
@@ -42,7 +43,8 @@ UNITS = {
 
 _SPELLINGS = "|".join(filter(None, (*UNITS, *UNITS.values())))
 _UNIT = re.compile(
-    rf"(?P<value>.*?[\d}})i])(?P<gap> ?)(?:(?:square|sq\.?|cubic|cu\.?) ?)?(?P<unit>{_SPELLINGS})\.?"
+    r"(?P<value>.*?[\d})i])(?P<gap> ?)(?:(?:square|sq\.?|cubic|cu\.?) ?)?"
+    rf"(?P<unit>{_SPELLINGS})\.?"
     rf"(?: ?(?:/|per) ?(?:{_SPELLINGS}))?(?: ?\^ ?(?:[23]|\{{[23]\}})| squared| cubed)?",
     re.IGNORECASE,
 )
@@ -79,7 +81,7 @@ _SIGNS = str.maketrans(
     }
 )
 _SPACING = [
-    (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),
+    (r"(?<=\d)(?<![_^]\d)(?:\{,\}|,\\!|\\,| ) ?(?=\d{3}(?!\d))", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\\displaystyle|\\(?:left|right|[bB]igg?)(?![a-zA-Z])", " "),
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
     (r"\s+", " "),
@@ -92,6 +94,7 @@ _SPELLING = [
     (r"^ | $|(?<!\.)\. ?$", ""),
     (r"^\*\*(.+)\*\*$", r"\1"),
     (r"\\approx", "="),
+    (r"^([a-zA-Z]{3,}) ?: ", r"\1="),
     (r"(?i)(^|=) ?(?:about|approximately|approx\.?|roughly) ", r"\1"),
     (r"^= ?", ""),
     (r" ?(?:\^ ?\{(?:\\circ|°)\}|\^? ?(?:\\circ|°)|\\(?:text)?degree)(?![a-z])", "°"),
@@ -105,11 +108,13 @@ _SPELLING = [
 ]
 _STRUCTURE = [
     (r"(\\sqrt(?:\[\d+\])?) ?(?:\(((?:[^()]|\([^()]*\))*)\)|([\d.]+))", r"\1{\2\3}"),
+    (r"(?<=\d)e(?=-?\d+$)", "E"),
     (r"\^ ?(-[\d.]+)", r"^{\1}"),
     (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"(?<![\d._^])(\d+) (\d+) ?/ ?(\d+)", r"\1\\frac{\2}{\3}"),
     # The parser takes any two numbers side by side for a mixed number: `2(3)` and `2 3` for 5.
-    (r"((?<![\d._^])[\d.]+ ?(?=\()|\) ?(?=[(\d]|\\[dtc]?frac))", r"\1*"),
+    (r"(?<![\d._^])(?<!frac)[\d.]+ ?(?=[({\[]|\\binom)", r"\g<0>*"),
+    (r"(?:\)|\{\d+\}\{\d+\}) ?(?=[(\d]|\\[dtc]?frac|\\binom)", r"\g<0>*"),
     (r"(?<![\d._^])([\d.]+) (?=\d)", r"\1, "),
 ]
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
@@ -135,12 +140,16 @@ def sides(text: str) -> tuple[str, list[str]]:
     return "", [first, *rest]
 
 
+def has_variable(text: str) -> bool:
+    return bool(re.search("[a-zA-Z]", _COMMAND.sub("", text)))
+
+
 def measured(text: str) -> Value:
     """Takes the unit off a constant. After a variable, or as in `2m`, a letter is a variable."""
     found = _UNIT.fullmatch(text)
     if (
         not found
-        or re.search("[a-zA-Z]", _COMMAND.sub("", found["value"]))
+        or has_variable(found["value"])
         or (len(found["unit"]) == 1 and found["unit"].isalpha() and not found["gap"])
     ):
         return Value(text.replace("°", ""))

@@ -1,6 +1,6 @@
 """Hands jobs to worker processes, from any thread.
 
-Not `multiprocessing`, which either forks a process that has threads or runs the user's script again.
+Not `multiprocessing`, which forks a process that has threads, or runs the user's script again.
 """
 
 import atexit
