@@ -31,6 +31,8 @@ async def open_gateway(
             if not resumed:
                 ledger.open_generation(config.to_data())
             config.save(ledger)
+            if config.engine.weights == "outside":
+                ledger.follow_outside_weights()
             sessions = Sessions(policy, ledger, config.sampling, config.gateway, config.seed)
             async with http.serve(gateway_app(sessions, config.model, token), listener):
                 log.info("an agent's base URL is %s/v1/sessions/ID", http.url_of(listener))

@@ -26,6 +26,7 @@ class Wishes(Struct, frozen=True):
     max_tokens: int | None = None
     seed: int | None = None
     filters: Filters = Filters()
+    max_context: int | None = None
 
 
 class Sampling(Struct, frozen=True):

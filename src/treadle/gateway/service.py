@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from treadle.core import http
 from treadle.core.types import EpisodeState
+from treadle.gateway.forward import Forwarded, present
 from treadle.gateway.server import SESSION, session_app
 from treadle.gateway.session import Session
 from treadle.gateway.sessions import Sessions
@@ -44,6 +45,14 @@ def gateway_app(sessions: Sessions, model: str, token: str | None) -> web.Applic
         await sessions.close(name, (await http.read_json(request, _Close, b"{}")).reward)
         return http.json_response({"session_id": name, "status": "closed", "drained": True})
 
+    async def add_turns(request: web.Request) -> web.Response:
+        call = (await http.read_json(request, Forwarded)).call()
+        with metrics.lend(request.match_info["session"], 1) as session:
+            return http.json_response(await session.answer(call))
+
+    async def policy(request: web.Request) -> web.Response:
+        return http.json_response(await present(sessions.policy))
+
     async def evicting(app: web.Application) -> AsyncIterator[None]:
         task = asyncio.create_task(sessions.evict_idle())
         yield
@@ -54,6 +63,8 @@ def gateway_app(sessions: Sessions, model: str, token: str | None) -> web.Applic
     app.router.add_get("/metrics", metrics.show)
     app.router.add_get(SESSION, describe)
     app.router.add_post(f"{SESSION}/close", close)
+    app.router.add_post(f"{SESSION}/turns", add_turns)
+    app.router.add_get("/v1/policy", policy)
     app.cleanup_ctx.append(evicting)
     return app
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -13,15 +14,18 @@ from treadle.core.hashing import derive_seed, digest
 from treadle.core.messages import read_messages, read_tools
 from treadle.core.types import Message, Reply, Tool, Turn
 from treadle.gateway.call import Answer, Call, Sampling, SamplingSettings, Wishes
-from treadle.gateway.policy import Policy
-from treadle.gateway.relay import Relay
 from treadle.gateway.tree import Tree
+
+
+class Answerer(Protocol):
+    async def answer(self, tree: Tree, call: Call, sampling: Sampling) -> Answer:
+        """The first new turn names its parent in `tree`, and each of the others follows it."""
 
 
 class Session:
     def __init__(
         self,
-        policy: Policy | Relay,
+        policy: Answerer,
         sampling: SamplingSettings,
         seed: int,
         *,
@@ -85,7 +89,7 @@ class Session:
         return Sampling(
             temperature=settings.temperature if wishes.temperature is None else wishes.temperature,
             max_tokens=wishes.max_tokens or settings.max_tokens,
-            max_context=settings.max_context,
+            max_context=min(settings.max_context, wishes.max_context or settings.max_context),
             filters=wishes.filters,
             seed=own_seed if wishes.seed is None else derive_seed(wishes.seed),
             session=self._name,

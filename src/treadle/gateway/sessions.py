@@ -52,7 +52,7 @@ class Sessions:
         settings: GatewaySettings,
         seed: int,
     ) -> None:
-        self._policy = policy
+        self.policy = policy
         self._log = log
         self._sampling = sampling
         self._settings = settings
@@ -131,7 +131,7 @@ class Sessions:
             del self._entries[oldest]
         turns = self._log.session_turns(name)
         session = Session(
-            self._policy,
+            self.policy,
             self._sampling,
             derive_seed(self._seed, name, len(turns)),
             name=name,

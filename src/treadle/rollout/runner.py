@@ -14,6 +14,7 @@ from treadle.core.types import EpisodeRecord, Message, Reward, Task, Version
 from treadle.engines.base import Export, Request, Sample
 from treadle.envs.base import Env
 from treadle.gateway.call import SamplingSettings
+from treadle.gateway.forward import Forward
 from treadle.gateway.policy import Policy
 from treadle.gateway.relay import Relay
 from treadle.gateway.session import Session
@@ -23,7 +24,7 @@ from treadle.sandbox.base import SandboxSettings, Wrecked
 @dataclass(frozen=True)
 class Runner:
     env: Env
-    policy: Policy | Relay
+    policy: Policy | Relay | Forward
     sampling: SamplingSettings
     sandbox: SandboxSettings
     timeout: float
@@ -31,13 +32,24 @@ class Runner:
     """Play the environment's own replies, where it has some, in place of the model's."""
     endpoints: Mapping[str, EndpointSettings] = field(default_factory=dict)
 
-    async def run(self, task: Task, seed: int) -> EpisodeRecord:
-        """Never raises: whatever goes wrong is the record's `failure`."""
+    async def run(self, task: Task, seed: int, name: str = "") -> EpisodeRecord:
+        """Never raises: whatever goes wrong is the record's `failure`.
+
+        `name` is the session's in the ledger, by which a server that keeps sessions knows it too.
+        """
+        if isinstance(self.policy, Policy):  # A random name would change what a seed gives.
+            name = ""
+        record = await self._run(task, seed, name)
+        if isinstance(self.policy, Forward):
+            await self.policy.close(name, record.reward)
+        return record
+
+    async def _run(self, task: Task, seed: int, name: str) -> EpisodeRecord:
         session = Session(self.policy, self.sampling, seed)
         started = time.monotonic()
         deadline = asyncio.timeout(self.timeout)
         try:
-            session = Session(self._scripted(task) or self.policy, self.sampling, seed)
+            session = Session(self._scripted(task) or self.policy, self.sampling, seed, name=name)
             episode = Episode(session, self.sandbox, self.endpoints)
             async with deadline:
                 reward = await self._attempt(task, episode, session)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import uuid
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, count, islice, takewhile
+from itertools import count, islice, takewhile
 
 from pydantic import Field
 
@@ -60,31 +61,36 @@ class Scheduler:
 
     async def collect(self, groups: int, size: int, activity: str) -> None:
         """Closes `groups` training groups: those that an earlier process left open, then new."""
-        pending = chain(self._ledger.open_groups(), self._new_groups(size))
         self._progress.begin(activity, groups * size)
-        await self.fill(islice(pending, groups), size)
+        await self.fill(islice(self.pending(size), groups), size)
+
+    def pending(self, size: int, epochs: int | None = None) -> Iterator[OpenGroup]:
+        """The training groups to fill. A new one is opened as it is taken."""
+        yield from self._ledger.open_groups()
+        first = self._ledger.next_draw()
+        for draw in count(first) if epochs is None else range(first, epochs * len(self._tasks)):
+            version = self._runner.policy.engine.policy_version
+            yield self._ledger.open_group(self._order[draw], size, draw, version)
 
     async def fill(self, groups: Iterable[OpenGroup], size: int) -> None:
         queue = iter(groups)
 
         async def work() -> None:
             for group in queue:
-                await self._fill(group)
+                await self.fill_group(group)
 
-        # One more than fit, so that a group's slowest episode leaves no room unused.
-        await together(work() for _ in range(self._settings.concurrency // size + 1))
+        await together(work() for _ in range(self.groups_at_once(size)))
+
+    def groups_at_once(self, size: int) -> int:
+        """One more than fit, so that a group's slowest episode leaves no room unused."""
+        return self._settings.concurrency // size + 1
 
     def failing(self) -> RunError:
         """The error for a run that cannot go on, with the commonest recent cause."""
         [(cause, _)] = Counter(self._causes or ["their tasks are gone"]).most_common(1)
         return RunError(f"episodes keep failing: {cause}")
 
-    def _new_groups(self, size: int) -> Iterator[OpenGroup]:
-        for draw in count(self._ledger.next_draw()):
-            version = self._runner.policy.engine.policy_version
-            yield self._ledger.open_group(self._order[draw], size, draw, version)
-
-    async def _fill(self, group: OpenGroup) -> None:
+    async def fill_group(self, group: OpenGroup) -> None:
         place = next(self._started)
         task = self._tasks.get(group.task)  # It may have broken since the group was opened.
         if task is not None:
@@ -107,8 +113,9 @@ class Scheduler:
             # An evaluation has no draw, so every version meets the same random numbers.
             seed = derive_seed(self._seed, task.id, group.draw, slot, attempt)
             async with self._room:
-                episode = self._ledger.start_episode(group.id, slot)
-                record = await self._runner.run(task, seed)
+                session = uuid.uuid4().hex
+                episode = self._ledger.start_episode(group.id, slot, session)
+                record = await self._runner.run(task, seed, session)
                 self._ledger.end_episode(episode, record)
             if record.failure is None:
                 break

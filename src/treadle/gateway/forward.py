@@ -1,0 +1,177 @@
+"""Answers a call from a stand-alone gateway, which sends back the very turns that it stored.
+
+So an episode that runs here has exact tokens although the model, its template and its engine are
+over there. This file has both ends of that exchange.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from treadle.core.errors import ContextOverflow, EngineError, RequestError, describe
+from treadle.core.messages import read_messages, read_tools, to_wire
+from treadle.core.types import Version
+from treadle.engines.base import Request
+from treadle.gateway.apis.base import Body, Count, StopStrings, stop_strings
+from treadle.gateway.call import Answer, Call, Sampling
+from treadle.gateway.policy import Policy
+from treadle.gateway.relay import Relay
+from treadle.gateway.tree import Tree
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.25
+
+
+class Forwarded(Body, kw_only=True):
+    """A call, with nothing of it lost to another API's shape."""
+
+    messages: list[Any]
+    tools: list[Any] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str = ""
+    parallel_calls: bool = True
+    prefill: str = ""
+    stop: StopStrings = []
+    max_tokens: Count | None = None
+    max_context: Annotated[int, Meta(ge=1)] | None = None
+
+    def call(self) -> Call:
+        return Call(
+            read_messages(self.messages),
+            read_tools(self.tools),
+            self.tool_choice,
+            self.tool_name,
+            self.parallel_calls,
+            self.options(None),
+            self.prefill,
+            stop_strings(self.stop),
+            replace(self.wishes(self.max_tokens), max_context=self.max_context),
+        )
+
+
+class Present(Struct, frozen=True):
+    """What a trainer elsewhere must know of a policy."""
+
+    weight_version: Version
+    image_options: dict[str, Any]
+
+
+class _Problem(Struct):
+    message: str
+    code: str | None = None
+
+
+class _Refused(Struct):
+    error: _Problem
+
+
+class Gateway:
+    """The client's end. It stands where a policy's engine does."""
+
+    def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
+        self.url = url
+        self.policy_version: Version = 0
+        """That of the last reply."""
+        self._http = http
+
+    async def ask(self, path: str, kind: type[T], body: object = None) -> T:
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        try:
+            async with self._http.request(
+                method, self.url + path, data=data, allow_redirects=False
+            ) as response:
+                raw = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EngineError(f"the gateway {self.url} gave no reply: {describe(error)}") from error
+        try:
+            if response.status == 200:
+                return msgspec.json.decode(raw, type=kind)
+            problem = msgspec.json.decode(raw, type=_Refused).error
+        except msgspec.DecodeError:
+            raise EngineError(
+                f"{self.url} is not a treadle gateway: {path} gave HTTP {response.status}, "
+                f"{raw[:100]!r}"
+            ) from None
+        if problem.code == "context_length_exceeded":
+            raise ContextOverflow(problem.message)
+        if response.status == 400:
+            raise RequestError(problem.message)
+        raise EngineError(f"the gateway {self.url} answered {response.status}: {problem.message}")
+
+
+class Forward:
+    def __init__(self, engine: Gateway) -> None:
+        self.engine = engine
+        self._positions: dict[str, dict[int | None, int | None]] = {}
+        """By session, where each of the gateway's turns is here. Parallel calls may swap places."""
+
+    async def answer(self, tree: Tree, call: Call, sampling: Sampling) -> Answer:
+        positions = self._positions.setdefault(sampling.session, {None: None})
+        body = Forwarded(
+            messages=list(to_wire(call.messages)),
+            tools=call.tools,
+            tool_choice=call.tool_choice,
+            tool_name=call.tool_name,
+            parallel_calls=call.parallel_calls,
+            chat_template_kwargs=call.options,
+            prefill=call.prefill,
+            stop=list(call.stop),
+            temperature=sampling.temperature,
+            seed=sampling.seed,
+            max_tokens=sampling.max_tokens,
+            max_context=sampling.max_context,
+        )
+        answer = await self.engine.ask(f"/v1/sessions/{sampling.session}/turns", Answer, body)
+        first, *rest = answer.turns
+        if first.parent not in positions:
+            raise EngineError(f"the gateway {self.engine.url} went on from a reply that was lost")
+        positions[answer.position] = len(tree.turns) + len(rest)
+        self.engine.policy_version = first.policy_version
+        return replace(answer, turns=[replace(first, parent=positions[first.parent]), *rest])
+
+    async def close(self, session: str, reward: float | None) -> None:
+        if self._positions.pop(session, None):
+            with suppress(EngineError):  # The episode is whole here, whatever becomes of it there.
+                await self.engine.ask(f"/v1/sessions/{session}/close", dict, {"reward": reward})
+
+
+@asynccontextmanager
+async def connect(url: str, token: str | None, timeout: float) -> AsyncIterator[Forward]:
+    """Waits for as long as nothing answers at `url`. `timeout` is for one reply."""
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+    ) as http:
+        gateway = Gateway(url, http)
+        while not await _is_ready(gateway):
+            await asyncio.sleep(POLL_SECONDS)
+        forward = Forward(gateway)
+        gateway.policy_version = (await present(forward)).weight_version
+        yield forward
+
+
+async def present(policy: Policy | Relay | Forward) -> Present:
+    """Samples one token, because only a reply tells which weights a server holds by now."""
+    if isinstance(policy, Forward):
+        return await policy.engine.ask("/v1/policy", Present)
+    if isinstance(policy, Relay):
+        return Present(policy.engine.policy_version, {})
+    prompt = [min(policy.stop_ids)]
+    sample = await policy.engine.generate(Request(prompt, 1, 1.0, policy.stop_ids, seed=0))
+    return Present(sample.policy_version, policy.codec.settings.images)
+
+
+async def _is_ready(gateway: Gateway) -> bool:
+    try:
+        await gateway.ask("/readyz", dict)
+    except EngineError:
+        return False
+    return True
