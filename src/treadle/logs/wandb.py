@@ -24,6 +24,24 @@ PATIENCE = 30.0
 def open_dashboard(subject: Subject) -> Iterator[Dashboard]:
     home = subject.folder.resolve() / "wandb"
     home.mkdir(exist_ok=True)
+    with open_run(
+        home,
+        id=_run_id(home / "id"),
+        resume="allow",
+        project=subject.settings.project,
+        name=subject.settings.name or home.parent.name,
+        config=dict(subject.config),
+        allow_val_change=True,
+        reinit="create_new",
+    ) as run:
+        # wandb's own step can only rise, but ours repeats after a roll-back.
+        run.define_metric("*", step_metric="step")
+        yield _Run(run)
+
+
+@contextmanager
+def open_run(home: Path, **options: Any) -> Iterator[wandb.Run]:
+    """Offline in `home`, a folder named wandb, if need be. `options` are for `wandb.init`."""
     defaults = {
         "WANDB_DATA_DIR": str(home / "data"),
         "WANDB_CACHE_DIR": str(home / "cache"),
@@ -35,10 +53,7 @@ def open_dashboard(subject: Subject) -> Iterator[Dashboard]:
             os.environ[name] = defaults[name]
             stack.callback(os.environ.pop, name)
         stack.callback(wandb.teardown)
-        run = stack.enter_context(_connect(subject, home))
-        # wandb's own step can only rise, but ours repeats after a roll-back.
-        run.define_metric("*", step_metric="step")
-        yield _Run(run)
+        yield stack.enter_context(_connect(options, home))
 
 
 @dataclass
@@ -52,15 +67,15 @@ class _Run:
         self.run.log(row)
 
 
-def _connect(subject: Subject, home: Path) -> wandb.Run:
+def _connect(options: dict[str, Any], home: Path) -> wandb.Run:
     mode = wandb.setup().settings.mode
     if mode == "disabled":
-        return _start(subject, home, mode)
+        return _start(options, home, mode)
     try:
         if mode in ("offline", "dryrun"):
             reason = "is set to offline"
         elif wandb.login(prompt=False, verify=False):
-            run = _start(subject, home, "online")
+            run = _start(options, home, "online")
             log.info("logging to %s", run.url)
             return run
         else:
@@ -69,22 +84,16 @@ def _connect(subject: Subject, home: Path) -> wandb.Run:
         reason = f"could not connect ({describe(error)})"
         wandb.teardown()
     log.warning("wandb %s, so it logs to %s; `wandb sync` uploads that", reason, home)
-    return _start(subject, home, "offline")
+    return _start(options, home, "offline")
 
 
 def _start(
-    subject: Subject, home: Path, mode: Literal["online", "offline", "disabled"]
+    options: dict[str, Any], home: Path, mode: Literal["online", "offline", "disabled"]
 ) -> wandb.Run:
     return wandb.init(
+        **options,
         dir=home.parent,
-        id=_run_id(home / "id"),
-        resume="allow",
-        project=subject.settings.project,
-        name=subject.settings.name or home.parent.name,
-        config=dict(subject.config),
-        allow_val_change=True,
         mode=mode,
-        reinit="create_new",
         settings=wandb.Settings(
             init_timeout=PATIENCE,
             finish_timeout=PATIENCE,

@@ -1,0 +1,1 @@
+"""What an Atropos environment imports as `atroposlib`, and the loader that makes it so."""

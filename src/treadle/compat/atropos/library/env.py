@@ -1,0 +1,100 @@
+"""`BaseEnv`, complete with its three commands."""
+
+import asyncio
+import logging
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from treadle.compat.atropos.library import files, flags
+from treadle.compat.atropos.library.dashboard import wandb_run
+from treadle.compat.atropos.library.serving import Serving
+from treadle.compat.atropos.library.settings import BaseEnvConfig, ServerBaseline, Servers
+from treadle.core.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+class BaseEnv(Serving):
+    @classmethod
+    def config_init(cls) -> tuple[BaseEnvConfig, Servers]:
+        return cls.env_config_cls(), ServerBaseline()
+
+    @classmethod
+    def cli(cls) -> NoReturn:
+        """Runs the command in `sys.argv`, and ends the process."""
+        launch = flags.read(cls, sys.argv[1:])
+        with ExitStack() as stack:
+            if launch.model and not launch.model_url:
+                from treadle.compat.atropos.library.local import serve_model
+
+                launch.point_at(stack.enter_context(serve_model(launch.model, launch.overrides)))
+            if launch.command == "evaluate" and (folder := launch.config.data_dir_to_save_evals):
+                _save_config(launch, Path(folder))
+            env = cls(**launch.arguments())
+            try:
+                asyncio.run(_stoppable(env, launch.command))
+            except (KeyboardInterrupt, asyncio.CancelledError):
+                sys.exit(0 if launch.command == "serve" else 128 + signal.SIGINT)
+        sys.exit(0)
+
+    async def process_manager(self) -> None:
+        """Writes `total_steps` items' groups to a file, one item after another."""
+        if not self.jsonl_writer:
+            raise ConfigError("env.data_path_to_save_groups must name the file for `process`")
+        self.process_mode, path = True, self.jsonl_writer.path
+        await self.setup()
+        try:
+            with wandb_run(self.config, self.config.wandb_name or self.name):
+                await self.__process()
+        finally:
+            files.generate_html(path)
+        log.info("the groups are in %s, and shown in %s", path, path.with_suffix(".html").name)
+
+    async def _run_evaluate(self) -> None:
+        await self.setup()
+        with wandb_run(self.config, self.config.wandb_name or self.name):
+            await self.evaluate()
+
+    async def __process(self) -> None:
+        self.curr_step, wanted = 0, self.config.total_steps
+        while self.curr_step != wanted and (item := await self.get_next_item()) is not None:
+            groups, _ = await self.collect_trajectories(item)
+            if not groups:
+                log.info("an item gave no group, so another is taken")
+                await asyncio.sleep(0)  # Or an environment that never waits could not be stopped.
+                continue
+            await self.handle_send_to_api(
+                await self.postprocess_histories(groups),
+                item,
+                do_send_to_api=False,
+                abort_on_any_max_length_exceeded=False,
+            )
+            await self.wandb_log()
+            self.curr_step += 1
+            log.info("item %d is done", self.curr_step)
+
+
+async def _stoppable(env: BaseEnv, command: str) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    jobs = {"serve": env.env_manager, "process": env.process_manager, "evaluate": env._run_evaluate}
+    await jobs[command]()
+
+
+def _save_config(launch: flags.Launch, folder: Path) -> None:
+    """In the form that `--config` reads."""
+    servers = launch.servers if isinstance(launch.servers, list) else [launch.servers]
+    data: dict[str, Any] = {
+        "env": launch.config.model_dump(mode="json"),
+        "openai": [server.model_dump(mode="json") for server in servers],
+        **launch.switches,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    text = yaml.safe_dump(files.without_secrets(data), sort_keys=False)
+    (folder / "evaluate_config.yaml").write_text(text, encoding="utf-8")

@@ -1,0 +1,53 @@
+"""`--model`: a model served on loopback, from the environment's own process."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+from treadle.compat.atropos import inference
+from treadle.config import Config, load_config
+from treadle.core import http
+from treadle.core.errors import ConfigError
+from treadle.gateway.apis.base import openai_error
+from treadle.gateway.policy import Policy
+from treadle.policy import open_policy
+
+_SECTIONS = ("engine.", "sampling.", "template.", "seed")
+
+
+@contextmanager
+def serve_model(model: str, overrides: Sequence[str]) -> Iterator[str]:
+    """Yields a base URL. It has a thread of its own, because environments make blocking calls."""
+    for override in overrides:
+        if not override.strip().startswith(_SECTIONS):
+            keys = ", ".join(key.replace(".", ".*") for key in _SECTIONS)
+            raise ConfigError(f"--set {override}: this command takes {keys}")
+    config = load_config(
+        None, [f"model={json.dumps(model)}", "sampling.max_tokens=4096", *overrides]
+    )
+    with asyncio.Runner() as runner, ThreadPoolExecutor(1) as thread:
+        stack, loop = AsyncExitStack(), runner.get_loop()
+        try:
+            url = runner.run(_start(config, stack))
+            running = thread.submit(loop.run_forever)
+            try:
+                yield url
+            finally:
+                loop.call_soon_threadsafe(loop.stop)
+                running.result()
+        finally:
+            runner.run(stack.aclose())
+
+
+async def _start(config: Config, stack: AsyncExitStack) -> str:
+    policy = await stack.enter_async_context(open_policy(config, Path()))
+    if not isinstance(policy, Policy):
+        raise ConfigError("engine.kind: for an OpenAI endpoint, give --openai.base_url instead")
+    app = http.make_app(None, lambda _, error: http.json_response(*openai_error(error)[::-1]))
+    inference.add_routes(app, policy, config.model, config.sampling, config.seed)
+    listener = stack.enter_context(http.listen("127.0.0.1", 0, None))
+    await stack.enter_async_context(http.serve(app, listener))
+    return f"{http.url_of(listener)}/v1"

@@ -1,0 +1,78 @@
+"""An environment whose groups carry a second model's likeliest tokens at each position."""
+
+import logging
+from typing import Any
+
+import openai
+from pydantic import Field
+
+from treadle.compat.atropos.library.env import BaseEnv
+from treadle.compat.atropos.library.manager import ServerManager
+from treadle.compat.atropos.library.settings import BaseEnvConfig, Servers
+from treadle.compat.atropos.library.types import Group, Item
+from treadle.core.errors import ConfigError, EngineError, describe
+from treadle.core.workers import map_at_once
+
+log = logging.getLogger(__name__)
+
+
+class TeacherDistillationConfig(BaseEnvConfig):
+    teacher_enabled: bool = False
+    teacher_top_k: int = Field(default=0, ge=-1)
+
+
+class TeacherDistillationEnv(BaseEnv):
+    env_config_cls = TeacherDistillationConfig
+    config: TeacherDistillationConfig
+
+    def __init__(
+        self,
+        config: TeacherDistillationConfig,
+        server_configs: Servers,
+        teacher_server_configs: Servers | None = None,
+        slurm: bool = False,
+        testing: bool = False,
+    ) -> None:
+        super().__init__(config, server_configs, slurm=slurm, testing=testing)
+        self.teacher_server: ServerManager | None = None
+        if config.teacher_enabled:
+            if not teacher_server_configs:
+                raise ConfigError("env.teacher_enabled needs a teacher: give --teacher.base_url")
+            self.teacher_server = ServerManager(teacher_server_configs)
+            if self.teacher_server.servers[0].tokenizer.get_vocab() != self.tokenizer.get_vocab():
+                raise ConfigError("the teacher's vocabulary is not that of env.tokenizer_name")
+
+    @classmethod
+    def teacher_config_init(cls) -> Servers | None:
+        return None
+
+    async def handle_send_to_api(
+        self,
+        scored_data: Any,
+        item: Item = None,
+        do_send_to_api: bool = True,
+        abort_on_any_max_length_exceeded: bool = True,
+    ) -> None:
+        for group in filter(None, scored_data if isinstance(scored_data, list) else [scored_data]):
+            if self.teacher_server:
+                await self.__annotate(group, self.teacher_server)
+        await super().handle_send_to_api(
+            scored_data, item, do_send_to_api, abort_on_any_max_length_exceeded
+        )
+
+    async def __annotate(self, group: Group, teacher: ServerManager) -> None:
+        wishes, sequences = group.get("group_overrides") or {}, group.get("tokens") or []
+        top = int(wishes.get("teacher_top_k", self.config.teacher_top_k))
+        if top < 0 or wishes.get("skip_teacher_top_k"):
+            return
+        try:
+            replies = await map_at_once(
+                lambda ids: teacher.get_logprobs(input_ids=ids, top_k=top),
+                sequences,
+                len(sequences),
+            )
+        except (EngineError, openai.OpenAIError) as error:
+            log.warning("a group goes without the teacher's logprobs: %s", describe(error))
+            return
+        for part in ("token_ids", "logprobs"):
+            group[f"distill_{part}"] = [reply[f"prompt_topk_{part}"] for reply in replies]
