@@ -2,15 +2,22 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, TOOLS, cli, result, scripted, user
+from helpers import ROOT, TOOLS, byte_tokenizer, cli, picture, result, scripted, showing, user
+from treadle.compat.atropos.hub import Hub
+from treadle.core.errors import RunError
+from treadle.core.images import data_url, image_bytes, open_image
 from treadle.core.types import EpisodeRecord, Task, Turn, trajectories
+from treadle.exports.options import Options
 from treadle.exports.write import write as export
 from treadle.gateway.call import SamplingSettings
 from treadle.gateway.session import Session
 from treadle.store.ledger import write_run
+from treadle.store.scored import ScoredData
+from treadle.tokens.codec import ChatCodec
 
 HARBOR = ROOT / ".cache" / "harbor"
 VALIDATE = """
@@ -36,8 +43,8 @@ def ledger(tmp_path):
 
 @pytest.fixture
 def exported(tmp_path):
-    def exported(form, min_reward=None):
-        export(tmp_path, form, "train", min_reward, output := io.BytesIO())
+    def exported(form, min_reward=None, **options):
+        export(tmp_path, form, "train", min_reward, output := io.BytesIO(), Options(**options))
         return [json.loads(line) for line in output.getvalue().splitlines()]
 
     return exported
@@ -161,9 +168,138 @@ async def test_each_branch_of_a_session_is_a_trajectory(varied, exported):
 
 
 @pytest.mark.slow
-async def test_harbor_s_own_models_accept_the_trajectories(varied, tmp_path):
+async def test_harbor_s_own_models_accept_the_trajectories(varied, seen, tmp_path):
     if not HARBOR.exists():
         pytest.fail("Harbor is missing; `make test` installs it")
     lines = cli("export", tmp_path, "--format", "atif").stdout
     command = [sys.executable, "-c", VALIDATE]
-    assert subprocess.check_output(command, input=lines, text=True, cwd=HARBOR) == "4\n"
+    assert subprocess.check_output(command, input=lines, text=True, cwd=HARBOR) == "6\n"
+
+
+def post(ledger, scores, replies=None, **fields):
+    """A group as an Atropos environment would post it, in the tiny model's tokens."""
+    encode = byte_tokenizer().encode
+    prompt, replies = encode("Q: "), replies or [f"A{n}" for n in range(len(scores))]
+    tokens = [prompt + encode(reply) for reply in replies]
+    masks = [[-100] * len(prompt) + ids[len(prompt) :] for ids in tokens]
+    Hub(ledger).post([data := ScoredData(tokens, masks, scores, **fields)])
+    return data
+
+
+def chats(count):
+    return [[user("Q"), {"role": "agent", "content": f"A{n}"}] for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("options", "scores", "pairs"),
+    [
+        ({}, [0.5, -1, 1, 0, 0.75, 0], [1, 0.75, 0.5]),
+        ({"positive": True}, [0.5, 1, 0.75], [1, 0.75, 0.5]),
+        ({"top": 2}, [1, 0.75], [1, 0.75]),
+        ({"margin": 0.5}, [0.5, 1, 0, 0.75, 0], [1, 0.75]),
+        ({"margin": 1.75}, [1], [1]),
+        ({"max_tokens": 4}, [], []),
+    ],
+)
+async def test_episodes_and_posted_groups_are_chosen_alike(
+    ledger, play, exported, options, scores, pairs
+):
+    given = [0.5, -1, 1, 0, 0.75, 0]
+    add_group(ledger, *[await play(score, f"A{n}") for n, score in enumerate(given)])
+    post(ledger, given, messages=chats(6))
+    lines = exported("sft", **options)
+    for task in ("t", None):
+        found = [line["reward"] for line in lines if line["task"] == task]
+        assert sorted(found) == sorted(scores)
+    assert [pair["chosen_reward"] for pair in exported("dpo", **options)] == pairs * 2
+    assert len(exported("atropos", **options)) == (2 if scores else 0)
+    assert exported("sft", **options, limit=1) == lines[:1]
+
+
+def test_the_rows_of_atropos_s_generators(ledger, exported, tiny):
+    post(ledger, [0, 1], ["A: Q: no", "A: yes"], messages=chats(2))
+    text = {"rows": "text", "tokenizer": str(tiny)}
+    assert exported("sft", **text) == [
+        {"prefix": "Q: ", "completion": "A: Q: no", "score": 0},
+        {"prefix": "Q: ", "completion": "A: yes", "score": 1},
+    ]
+    pair = {"prefix": "Q: ", "pos": "A: yes", "neg": "A: Q: no", "score": 1}
+    assert exported("dpo", **text) == [pair]
+    worse, better = chats(2)
+    assert exported("sft", rows="messages", top=1) == [{"messages": better, "score": 1}]
+    assert exported("dpo", rows="messages") == [{"pos": better, "neg": worse, "score": 1}]
+    assert exported("dpo")[0]["chosen"] == [{"role": "assistant", "content": "A1"}]
+
+
+async def test_a_group_is_exported_as_an_atropos_trainer_takes_it(ledger, play, exported):
+    add_group(ledger, await play(1, "a"), await play(0, "b"))
+    ledger.end_episode(
+        ledger.start_episode(ledger.open_group("t", 2, 9, 0).id, 0), await play(1, "c")
+    )
+    sent = post(ledger, [1, 0], inference_logprobs=[[1, 1, 1, -0.1, -0.2]] * 2, env_id=7)
+    own, posted = exported("atropos")
+    assert posted == vars(sent)
+    first, *_, last = exported("tokens")
+    assert (own["tokens"][0], own["scores"]) == (first["tokens"], [1, 0])
+    assert [int(label != -100) for label in own["masks"][0]] == first["loss_mask"]
+    assert (last["exact"], last["session"], last["loss_mask"]) == (False, None, [0, 0, 0, 1, 1])
+    assert last["logprobs"] == [0, 0, 0, -0.1, -0.2]
+    assert len(exported("atif")) == 3
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        (None, "without messages; use --rows text"),
+        ([[user("Q: A0")]], "have no reply; use --rows text"),
+        ([[{"role": "judge", "content": "?"}]], "group 1: .*judge"),
+    ],
+)
+def test_messages_that_are_no_conversation_name_the_way_out(ledger, exported, messages, words):
+    post(ledger, [1], messages=messages)
+    with pytest.raises(RunError, match=words):
+        exported("sft")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--format sft --rows text", "needs --tokenizer"),
+        ("--rows text", "--rows is for"),
+        ("--format atropos --top 1", "--top would split"),
+    ],
+)
+def test_flags_that_cannot_work_say_so(ledger, tmp_path, flags, words):
+    ledger.set_config({})
+    post(ledger, [1])
+    done = cli("export", tmp_path, *flags.split())
+    assert (done.returncode, done.stdout) == (1, "") and words in done.stderr
+
+
+@pytest.fixture
+async def seen(ledger, tiny_vision):
+    """A group whose prompt shows one image, in a format that ATIF does not have."""
+    codec, records = ChatCodec.load(str(tiny_vision)), []
+    open_image(picture(0)).save(file := io.BytesIO(), "BMP")
+    message = showing("What is ", data_url(file.getvalue()), "?")
+    for reward, reply in enumerate("ab"):
+        session = Session(scripted(codec, [reply]), SamplingSettings(), 0)
+        await session.chat([message])
+        records.append(EpisodeRecord(session.turns, reward))
+    add_group(ledger, *records)
+    return message
+
+
+async def test_every_format_carries_images(seen, exported, tmp_path):
+    url = seen["content"][1]["image_url"]["url"]
+    line = exported("tokens")[0]
+    [image] = line["images"]
+    assert image["url"] == url
+    assert line["tokens"][image["start"] : image["end"]].count(image["placeholder"]) == 4
+    assert exported("sft")[0]["messages"][0] == exported("dpo")[0]["prompt"][0] == seen
+    assert exported("atropos")[0]["images"] == [[url], [url]]
+    _, inline, _ = exported("atif")[0]["steps"][0]["message"]
+    _, filed, _ = exported("atif", images=tmp_path / "images")[0]["steps"][0]["message"]
+    assert inline["source"]["media_type"] == "image/png"
+    assert Path(filed["source"]["path"]).read_bytes() == image_bytes(inline["source"]["path"])
+    assert open_image(inline["source"]["path"]).tobytes() == open_image(url).tobytes()

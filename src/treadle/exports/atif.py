@@ -1,45 +1,56 @@
 """Harbor's Agent Trajectory Interchange Format. It rejects unknown keys, but for `extra`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
+from pathlib import Path
 
-from treadle.core.messages import calls_in
+from treadle.core.images import image_bytes, join_url, media_type, open_image
+from treadle.core.messages import calls_in, pieces
 from treadle.core.types import Message, Turn, branches
-from treadle.exports.base import Line, identify
-from treadle.store.reader import Reader, StoredEpisode
+from treadle.exports.base import Export, Line
+from treadle.exports.entry import Played
 
 SCHEMA = "ATIF-v1.8"
+_MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
-def lines(run: Reader, episodes: Iterable[StoredEpisode]) -> Iterator[Line]:
-    config = run.config() or {}
+def lines(export: Export) -> Iterator[Line]:
+    """A posted sequence has no turns, and so no trajectory."""
+    config = export.run.config() or {}
     engine = config.get("engine", {})
     model = (engine.get("kind") == "openai" and engine.get("model")) or config.get("model")
     agent = {"name": "treadle", "version": version("treadle"), "model_name": model}
-    for episode in episodes:
-        record = episode.record
+    for entry in export.selection.entries():
+        if not isinstance(entry, Played):
+            continue
+        record = entry.episode.record
         exported: set[int] = set()
         for number, branch in enumerate(branches(record.turns), 1):
-            steps = _steps(record.turns, branch, exported)
+            steps = _steps(record.turns, branch, exported, export.options.images)
             exported.update(branch)
             yield {
                 "schema_version": SCHEMA,
-                "session_id": episode.session,
-                "trajectory_id": f"{episode.session}/{number}",
+                "session_id": entry.session,
+                "trajectory_id": f"{entry.session}/{number}",
                 "agent": agent | _present(tool_definitions=record.turns[branch[0]].tools),
                 "steps": steps,
                 "final_metrics": _totals(steps),
-                "extra": identify(episode) | {"passed": record.passed, "metrics": record.metrics},
+                "extra": entry.names | {"passed": record.passed, "metrics": record.metrics},
             }
 
 
-def _steps(turns: Sequence[Turn], branch: Sequence[int], exported: set[int]) -> list[Line]:
+def _steps(
+    turns: Sequence[Turn], branch: Sequence[int], exported: set[int], folder: Path | None
+) -> list[Line]:
     """What the model saw, so a malformed call and its correction are among them."""
     steps: list[Line] = []
     context: list[int] = []
     for index in branch:
         turn = turns[index]
-        for message in turn.messages:
+        for said in turn.messages:
+            message = said | {"content": _parts(said, folder)} if "images" in said else said
             if message["role"] == "tool":
                 _observe(steps, message)
             else:
@@ -55,6 +66,31 @@ def _steps(turns: Sequence[Turn], branch: Sequence[int], exported: set[int]) -> 
             del reply["is_copied_context"]
         context = context + turn.sampled_ids
     return steps
+
+
+def _parts(message: Message, folder: Path | None) -> list[Line]:
+    return [
+        {"type": "image", "source": _source(piece, folder)}
+        if index % 2
+        else {"type": "text", "text": piece}
+        for index, piece in enumerate(pieces(message))
+        if piece
+    ]
+
+
+def _source(url: str, folder: Path | None) -> Line:
+    """The image's place is a file in `folder`, or else its data URL."""
+    if media_type(url) not in _MEDIA_TYPES:
+        open_image(url).save(png := io.BytesIO(), "PNG")
+        url = join_url("image/png", png.getvalue())
+    kind = media_type(url)
+    if folder is None:
+        return {"media_type": kind, "path": url}
+    data = image_bytes(url)
+    file = folder / f"{hashlib.sha256(data).hexdigest()}.{kind.removeprefix('image/')}"
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+    return {"media_type": kind, "path": str(file.resolve())}
 
 
 def _step(number: int, message: Message) -> Line:

@@ -1,52 +1,52 @@
 """Pairs of a better and a worse episode from one group."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from treadle.core.types import Message, Tool
-from treadle.exports.base import Line
-from treadle.gateway.tree import Tree, same_message
-from treadle.store.reader import Reader, StoredEpisode
+from treadle.core.types import Message
+from treadle.exports.base import Export, Line
+from treadle.exports.entry import Entry, shared_start, with_parts
+from treadle.exports.selection import best_first
+from treadle.gateway.tree import same_message
 
 
-def lines(run: Reader, episodes: Iterable[StoredEpisode]) -> Iterator[Line]:
-    """Only `episodes` may be chosen, but any other of their group may be rejected."""
-    eligible: dict[int, set[int]] = defaultdict(set)
-    for episode in episodes:
-        if episode.group is not None:
-            eligible[episode.group].add(episode.id)
-    for group, ids in eligible.items():
-        scored = [e for e in run.group_episodes(group) if e.record.reward is not None]
-        ranked = sorted(scored, key=_score, reverse=True)
+def lines(export: Export) -> Iterator[Line]:
+    """Only the selected may be chosen, but any other of their group may be rejected."""
+    selection = export.selection
+    form = {None: _pair, "text": _texts, "messages": _transcripts}[export.options.rows]
+    for chosen, group in selection.groups():
         # The best meets the worst, the second best the second worst, so none is used twice.
-        for better, worse in zip([e for e in ranked if e.id in ids], ranked[::-1], strict=False):
-            if _score(better) > _score(worse) and (pair := _pair(better, worse)):
-                yield {"task": better.task, "group": group, "split": better.split, **pair}
+        for better, worse in zip(best_first(chosen), best_first(group)[::-1], strict=False):
+            preferred = better.rank > worse.rank and selection.apart(better.rank, worse.rank)
+            if preferred and (pair := form(export, better, worse)):
+                yield pair
 
 
-def _score(episode: StoredEpisode) -> float:
-    """A group has no scores until it is complete."""
-    return (episode.record.reward or 0.0) if episode.score is None else episode.score
-
-
-def _pair(better: StoredEpisode, worse: StoredEpisode) -> Line | None:
-    (chosen, tools), (rejected, other_tools) = _conversation(better), _conversation(worse)
+def _pair(_: Export, better: Entry, worse: Entry) -> Line | None:
+    first, second = better.chats()[-1], worse.chats()[-1]
+    chosen, rejected, tools = first.messages, second.messages, first.tools
     fork = _fork(chosen, rejected)
-    if fork is None or tools != other_tools:
+    if fork is None or tools != second.tools:
         return None
-    line: Line = {"prompt": chosen[:fork], "tools": tools}
-    for side, episode, messages in (("chosen", better, chosen), ("rejected", worse, rejected)):
-        line[side] = messages[fork:]
-        line[f"{side}_session"] = episode.session
-        line[f"{side}_reward"] = episode.record.reward
+    line: Line = {"task": better.task, "group": better.group, "split": better.split}
+    line |= {"prompt": with_parts(chosen[:fork]), "tools": tools}
+    for side, entry, messages in (("chosen", better, chosen), ("rejected", worse, rejected)):
+        line[side] = with_parts(messages[fork:])
+        line[f"{side}_session"] = entry.session
+        line[f"{side}_reward"] = entry.reward
     return line
 
 
-def _conversation(episode: StoredEpisode) -> tuple[list[Message], list[Tool]]:
-    """The one that the episode ended in."""
-    tree, last = Tree(episode.record.turns), len(episode.record.turns) - 1
-    return tree.conversation(last), tree.path(last)[0].tools
+def _texts(export: Export, better: Entry, worse: Entry) -> Line | None:
+    (prompt, pos), (other, neg) = (list(e.texts(export.codec.decode))[-1] for e in (better, worse))
+    prefix = shared_start(prompt, other)
+    pos, neg = pos[len(prefix) :], neg[len(prefix) :]
+    return {"prefix": prefix, "pos": pos, "score": better.rank, "neg": neg} if pos != neg else None
+
+
+def _transcripts(_: Export, better: Entry, worse: Entry) -> Line | None:
+    pos, neg = better.transcripts()[-1], worse.transcripts()[-1]
+    return {"pos": pos, "score": better.rank, "neg": neg} if pos != neg else None
 
 
 def _fork(first: Sequence[Message], second: Sequence[Message]) -> int | None:

@@ -1,19 +1,19 @@
 """Conversations to imitate."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from treadle.core.types import branches
-from treadle.exports.base import Line, identify
-from treadle.gateway.tree import Tree
-from treadle.store.reader import Reader, StoredEpisode
+from treadle.exports.base import Export, Line
+from treadle.exports.entry import with_parts
 
 
-def lines(run: Reader, episodes: Iterable[StoredEpisode]) -> Iterator[Line]:
-    for episode in episodes:
-        tree = Tree(episode.record.turns)
-        for branch in branches(tree.turns):
-            yield identify(episode) | {
-                "cut_off": any(tree.turns[index].finish_reason == "length" for index in branch),
-                "messages": tree.conversation(branch[-1]),
-                "tools": tree.turns[branch[0]].tools,
-            }
+def lines(export: Export) -> Iterator[Line]:
+    for entry in export.selection.entries():
+        if export.options.rows == "text":
+            for prefix, whole in entry.texts(export.codec.decode):
+                yield {"prefix": prefix, "completion": whole[len(prefix) :], "score": entry.rank}
+        elif export.options.rows == "messages":
+            yield from ({"messages": chat, "score": entry.rank} for chat in entry.transcripts())
+        else:
+            for messages, tools, cut_off in entry.chats():
+                chat = {"cut_off": cut_off, "messages": with_parts(messages), "tools": tools}
+                yield entry.names | chat

@@ -1,30 +1,34 @@
 """Trajectories as a trainer takes them: ids, a loss mask and logprobs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
-from treadle.core.errors import RunError
-from treadle.core.types import Turn, branches, trajectories
-from treadle.exports.base import Line, identify
-from treadle.store.reader import Reader, StoredEpisode
+from treadle.core.types import Turn, branches
+from treadle.exports.base import Export, Line
+from treadle.exports.entry import Entry, Played
 
 
-def lines(run: Reader, episodes: Iterable[StoredEpisode]) -> Iterator[Line]:
-    for episode in episodes:
-        turns = episode.record.turns
-        if not all(turn.sampled_ids for turn in turns):
-            raise RunError("these replies came from an OpenAI endpoint, as text; use --format sft")
-        for path, branch in zip(trajectories(turns), branches(turns), strict=True):
-            yield identify(episode) | {
+def lines(export: Export) -> Iterator[Line]:
+    for entry in export.selection.entries():
+        for path, turns in zip(entry.paths(), _turns(entry), strict=True):
+            line = entry.names | {
                 "policy_version": path.policy_version,
-                "exact": path.logprobs is not None,
-                "temperature": path.temperatures[-1],
+                "exact": isinstance(entry, Played) and path.logprobs is not None,
+                "temperature": path.temperatures[-1] if path.tokens else 1.0,
                 "tokens": path.tokens,
                 "loss_mask": path.loss_mask,
                 "logprobs": path.logprobs or [0.0] * len(path.tokens),
-                "turns": [_describe(turns[index]) for index in branch],
+                "turns": turns,
             }
+            yield line | {"images": path.images} if path.images else line
+
+
+def _turns(entry: Entry) -> list[list[Line]]:
+    if not isinstance(entry, Played):
+        return [[]]
+    turns = entry.episode.record.turns
+    return [[_describe(turns[index]) for index in branch] for branch in branches(turns)]
 
 
 def _describe(turn: Turn) -> Line:

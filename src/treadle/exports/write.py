@@ -1,33 +1,39 @@
-"""A run's episodes as JSON Lines."""
+"""A run's episodes and posted groups as JSON Lines."""
 
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from treadle.exports import atif, dpo, sft, tokens
-from treadle.exports.base import Format
-from treadle.store.reader import StoredEpisode, read_run
+from treadle.exports import atif, atropos, dpo, sft, tokens
+from treadle.exports.base import Export, Format
+from treadle.exports.options import Options
+from treadle.exports.selection import Selection
+from treadle.store.reader import read_run
 
 _FORMATS: dict[str, Format] = {
     "tokens": tokens.lines,
     "sft": sft.lines,
     "dpo": dpo.lines,
     "atif": atif.lines,
+    "atropos": atropos.lines,
 }
 
 
-def write(folder: Path, form: str, split: str, min_reward: float | None, output: BinaryIO) -> int:
+def write(
+    folder: Path,
+    form: str,
+    split: str,
+    min_reward: float | None,
+    output: BinaryIO,
+    options: Options | None = None,
+) -> int:
     """Returns the number of lines written."""
-
-    def wanted(episode: StoredEpisode) -> bool:
-        reward = episode.record.reward
-        enough = min_reward is None or (reward is not None and reward >= min_reward)
-        return enough and split in ("all", episode.split)
-
-    lines = 0
+    lines, options = 0, options or Options()
     with read_run(folder) as run:
-        for line in _FORMATS[form](run, filter(wanted, run.usable_episodes())):
+        export = Export(run, Selection(run, split, min_reward, options), options)
+        for line in islice(_FORMATS[form](export), options.limit):
             output.write(msgspec.json.encode(line) + b"\n")
             lines += 1
     output.flush()

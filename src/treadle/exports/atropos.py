@@ -1,0 +1,13 @@
+"""Whole groups, as Atropos's trajectory API serves them and its `process` command writes them."""
+
+from collections.abc import Iterator
+
+from treadle.exports.base import Export, Line
+
+
+def lines(export: Export) -> Iterator[Line]:
+    for [first, *_], _ in export.selection.groups():
+        if first.score is not None:  # Or else the group is not complete.
+            assert first.group is not None
+            first.paths()  # Refuses replies that have no ids.
+            yield vars(export.run.scored_data(first.group))

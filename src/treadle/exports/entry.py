@@ -1,0 +1,138 @@
+"""What is exported: an episode, or a sequence of a group that an outside program posted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from treadle.core.errors import RequestError, RunError
+from treadle.core.messages import read_messages, to_wire
+from treadle.core.types import Message, Split, Tool, Trajectory, branches, trajectories
+from treadle.engines.base import Decode
+from treadle.gateway.tree import Tree
+from treadle.store.reader import Reader, StoredEpisode
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Tool]
+    cut_off: bool | None
+    """None if nobody said."""
+
+
+@dataclass
+class Entry(ABC):
+    id: int
+    """It differs from the others of its group."""
+    session: str | None
+    task: str | None
+    group: int | None
+    split: Split
+    reward: float | None
+    score: float | None
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("session", "task", "group", "split", "reward")}
+
+    @property
+    def rank(self) -> float:
+        """A group has no scores until it is complete."""
+        return (self.reward or 0.0) if self.score is None else self.score
+
+    @abstractmethod
+    def paths(self) -> list[Trajectory]: ...
+
+    @abstractmethod
+    def chats(self) -> list[Chat]:
+        """One for each path. The last is the one that it ended in."""
+
+    def transcripts(self) -> list[list[Message]]:
+        """The same conversations, as they are printed."""
+        return [with_parts(chat.messages) for chat in self.chats()]
+
+    def texts(self, decode: Decode) -> Iterator[tuple[str, str]]:
+        """For each path, the text before its first trained token, and the whole."""
+        for path in self.paths():
+            if path.images:
+                raise RunError("these episodes have images, which text loses; use --rows messages")
+            prompt = path.tokens[: [*path.loss_mask, 1].index(1)]
+            whole = decode(path.tokens)
+            yield shared_start(decode(prompt), whole), whole
+
+
+@dataclass
+class Played(Entry):
+    episode: StoredEpisode
+
+    @classmethod
+    def of(cls, e: StoredEpisode) -> "Played":
+        return cls(e.id, e.session, e.task, e.group, e.split, e.record.reward, e.score, e)
+
+    def paths(self) -> list[Trajectory]:
+        turns = self.episode.record.turns
+        if not all(turn.sampled_ids for turn in turns):
+            raise RunError("these replies came from an OpenAI endpoint, as text; use --format sft")
+        return list(trajectories(turns))
+
+    def chats(self) -> list[Chat]:
+        tree = Tree(self.episode.record.turns)
+        return [
+            Chat(
+                tree.conversation(branch[-1]),
+                tree.turns[branch[0]].tools,
+                any(tree.turns[index].finish_reason == "length" for index in branch),
+            )
+            for branch in branches(tree.turns)
+        ]
+
+
+@dataclass
+class Posted(Entry):
+    path: Trajectory
+    messages: list[Message]
+    """As they were sent, in any shape."""
+
+    def paths(self) -> list[Trajectory]:
+        return [self.path]
+
+    def transcripts(self) -> list[list[Message]]:
+        if not self.messages:
+            raise RunError(f"group {self.group} was posted without messages; use --rows text")
+        return [self.messages]
+
+    def chats(self) -> list[Chat]:
+        [sent] = self.transcripts()
+        try:  # `agent` is Atropos's other name for the model.
+            messages = read_messages(
+                [m | {"role": "assistant"} if m["role"] == "agent" else m for m in sent]
+            )
+        except RequestError as error:
+            raise RunError(f"group {self.group}: {error}; use --rows") from None
+        if all(message["role"] != "assistant" for message in messages):
+            raise RunError(f"the messages of group {self.group} have no reply; use --rows text")
+        return [Chat(messages, [], None)]
+
+
+def posted(run: Reader, group: int) -> list[Entry]:
+    found = run.group(group)
+    chats = iter(found.extra.get("messages", ()))
+    return [
+        Posted(n, None, None, group, "train", m.reward, m.score, m.trajectories[0], next(chats, []))
+        for n, m in enumerate(found.members)
+    ]
+
+
+def played(run: Reader, group: int) -> list[Entry]:
+    scored = (e for e in run.group_episodes(group) if e.record.reward is not None)
+    return [Played.of(e) for e in scored if e.record.turns]
+
+
+def shared_start(first: str, second: str) -> str:
+    return commonprefix([first, second])  # noqa: RUF071  These are not paths.
+
+
+def with_parts(messages: list[Message]) -> list[Message]:
+    """Images become content parts. A call's arguments stay an object."""
+    return [next(to_wire([m])) if "images" in m else m for m in messages]
