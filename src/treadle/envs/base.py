@@ -9,23 +9,24 @@ from pydantic import Field
 from treadle.agents.episode import Episode
 from treadle.core.settings import AnyCase, CodeName, LocalPath, ModelName, Settings
 from treadle.core.types import EpisodeRecord, Message, Reward, Task
-
-IMAGE_NAME = r"^[\w][\w.:/@-]*$"
+from treadle.envs.geo3k.settings import Geo3kSettings
+from treadle.envs.runner.settings import RunnerSettings
+from treadle.sandbox.base import IMAGE_NAME
 
 
 class EnvSettings(Settings):
     name: CodeName = "terminal"
-    """`terminal`, `conversations`, or your own class as `file.py:Class`."""
+    """`terminal`, `geo3k`, `runner`, `conversations`, or your own class as `file.py:Class`."""
     tasks: LocalPath | None = None
-    """Where tasks are: a folder of task folders for `terminal`, a JSON Lines file for
-    `conversations`. Your own class gets it as the argument `tasks`."""
+    """Where tasks are: a folder of task folders for `terminal`, a dataset's file for `geo3k`, a
+    JSON Lines file for `conversations`. Your own class gets it as the argument `tasks`."""
     dataset: ModelName | None = None
-    """`terminal`: a Hugging Face dataset or a local one, of task folders or rows that name them.
-    Ignored if `tasks` is set."""
+    """A Hugging Face dataset or a local one: for `terminal`, of task folders or rows that name
+    them; for `geo3k`, of problems. Ignored if `tasks` is set."""
     dataset_split: str = Field("train", min_length=1)
-    """`terminal`: the split whose rows to take."""
+    """The split whose rows to take."""
     dataset_cache: LocalPath | None = None
-    """`terminal`: where downloads are kept. Unset: in treadle's own cache."""
+    """Where downloads are kept. Unset: in treadle's own cache."""
     checked: LocalPath | None = None
     """`terminal`: the output of `treadle tasks check --json`. Only its `ok` tasks run."""
     default_image: Annotated[str, Field(pattern=IMAGE_NAME)] | None = None
@@ -38,11 +39,15 @@ class EnvSettings(Settings):
     options: dict[str, Any] = {}
     """Keyword arguments for your own class."""
     generated: int | None = Field(None, ge=0, le=100_000)
-    """`terminal`: how many tasks to generate. Unset: 1024, or none with `tasks` or `dataset`."""
+    """`terminal`, `geo3k`: how many tasks to generate. Unset: 1024, or none with `tasks` or
+    `dataset`."""
     kinds: list[Annotated[str, AnyCase]] | None = Field(None, min_length=1)
-    """`terminal`: the kinds of task to generate. Unset: all."""
+    """`terminal`, `geo3k`: the kinds of task to generate. Unset: all."""
     reward: Annotated[Literal["binary", "partial"], AnyCase] = "binary"
     """`terminal`: `partial` pays the share of tests passed."""
+    geo3k: Geo3kSettings = Geo3kSettings()
+    runner: dict[str, RunnerSettings] = {}
+    """`runner`: the programs that play the episodes, by name."""
 
 
 class Env(ABC):

@@ -13,31 +13,45 @@ from treadle.core.types import Task
 from treadle.core.workers import map_at_once
 from treadle.envs.base import Env, EnvSettings
 from treadle.envs.conversations import Conversations
+from treadle.envs.geo3k.env import Geo3k
+from treadle.envs.runner.env import Runners
 from treadle.envs.terminal.env import Terminal
 from treadle.sandbox.base import SandboxSettings
 
 log = logging.getLogger(__name__)
 
-_TERMINAL_KEYS = {
-    *("generated", "kinds", "reward", "checked", "default_image", "test_timeout"),
-    *("dataset", "dataset_split", "dataset_cache"),
+_BUILT_IN = {
+    "terminal": Terminal,
+    "geo3k": Geo3k,
+    "runner": Runners,
+    "conversations": Conversations,
 }
+_SOURCE_KEYS = {"tasks", "dataset", "dataset_split", "dataset_cache", "generated", "kinds"}
+_KEYS = {
+    "terminal": {*_SOURCE_KEYS, "reward", "checked", "default_image", "test_timeout"},
+    "geo3k": {*_SOURCE_KEYS, "geo3k"},
+    "runner": {"runner", "dataset_split", "dataset_cache"},
+    "conversations": {"tasks"},
+}
+"""What each reads of `env`, besides `name` and `overfit`."""
 
 
 def load_env(
     settings: EnvSettings, agent: AgentSettings, sandbox: SandboxSettings, seed: int
 ) -> Env:
-    built_in = {"terminal": Terminal, "conversations": Conversations}
-    kind = plugins.resolve("env.name", settings.name, built_in)
-    changed = settings.model_dump(exclude_defaults=True).keys()
-    idle = _TERMINAL_KEYS if kind is not Terminal else set()
-    for key in sorted(changed & (idle | ({"options"} if settings.name in built_in else set()))):
+    kind = plugins.resolve("env.name", settings.name, _BUILT_IN)
+    changed = settings.model_dump(exclude_defaults=True).keys() - {"name", "overfit"}
+    for key in sorted(changed - _KEYS.get(settings.name, {"tasks", "options"})):
         log.warning("env.%s has no effect on %s", key, settings.name)
 
     if kind is Terminal:
         return Terminal(settings, agent, sandbox, seed)
     if agent.kind != "command":
         raise ConfigError(f"agent.kind: only the terminal environment can run a {agent.kind}")
+    if kind is Geo3k:
+        return Geo3k(settings, seed)
+    if kind is Runners:
+        return Runners(settings, sandbox)
     if kind is Conversations:
         if settings.tasks is None:
             raise ConfigError("env.tasks: conversations needs a JSON Lines file")

@@ -19,6 +19,7 @@ DEFAULT_PATH = f"/usr/local/sbin:/usr/local/bin:{SYSTEM_PATH}"
 
 Kind = Literal["bubblewrap", "podman", "docker"]
 """Fastest first."""
+IMAGE_NAME = r"^\w[\w.:/@-]*$"
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^\x00]+$")]
 
 
@@ -26,7 +27,7 @@ class SandboxSettings(Settings):
     kind: Annotated[Literal["auto", Kind], AnyCase] = "auto"
     """What isolates an episode: `bubblewrap`, `podman` or `docker`. `auto` takes the first of
     these that works."""
-    host_image: str = Field("python:3.12-slim", pattern=r"^\w[\w.:/@-]*$")
+    host_image: str = Field("python:3.12-slim", pattern=IMAGE_NAME)
     """What stands in for the `host` image on podman and Docker. It needs bash and Python."""
     command_timeout: float = Field(30, gt=0)
     """Seconds that one command may take."""
@@ -43,7 +44,10 @@ class SandboxSettings(Settings):
     network: bool = False
     """Share the machine's network, its loopback included."""
     mounts: dict[AbsolutePath, LocalPath] = {}
-    """Read-only mounts, as `path inside: path on this machine`."""
+    """Mounts, as `path inside: path on this machine`. They are read-only unless `writable`."""
+    writable: list[AbsolutePath] = []
+    """The mounts, by their path inside, that episodes may change. All episodes share them, and
+    `disk_mb` does not limit them."""
     protected: list[AbsolutePath] = [
         "/bin",
         "/sbin",

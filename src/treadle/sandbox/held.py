@@ -18,7 +18,9 @@ from treadle.sandbox.shell import Bash, Launch, ShellStartError
 from treadle.sandbox.users import Account, Users
 
 HOSTNAME = "sandbox"
-HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"
+DOCKER_HOSTNAME = "host.docker.internal"
+"""Where programs written for Docker look for a server that we lend them."""
+HOSTS = f"127.0.0.1 localhost {HOSTNAME} {DOCKER_HOSTNAME}\n::1 localhost\n"
 PRIVATE_MB = 1024
 """Room for the tests and what they log."""
 _VERIFIER_OUTPUT = 1 << 16

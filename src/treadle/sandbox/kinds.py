@@ -66,6 +66,8 @@ async def open_sandbox(
     for target, source in settings.mounts.items():
         if not source.exists():
             raise SandboxError(f"sandbox.mounts: {source}, for {target}, does not exist")
+    for target in set(settings.writable) - settings.mounts.keys():
+        raise SandboxError(f"sandbox.writable: {target} is not one of the mounts")
     kind, image = await choose_kind(settings), await _resolve(image, settings)
     if image.id != HOST:  # Another process may have prepared it.
         await (await own_lease()).hold(image.id)

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from treadle.core.errors import TaskError
-from treadle.envs.base import IMAGE_NAME
+from treadle.sandbox.base import IMAGE_NAME
 
 _HOME = "/home/user"
 _USED = ("post", "environment", "files", "startscript")

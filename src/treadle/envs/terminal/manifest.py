@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field
 
 from treadle.core.errors import TaskError
 from treadle.core.files import read_text
-from treadle.envs.base import IMAGE_NAME
+from treadle.sandbox.base import IMAGE_NAME
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Megabytes = Annotated[int, Meta(gt=0)]

@@ -5,7 +5,7 @@ Its views are nested sandboxes that each show a part of this tree.
     /episode/root    the episode's files: a copy-on-write image, or a plain folder for `host`
     /episode/shm     its /dev/shm
     /image           the built image as it was
-    /mounts/N        the user's read-only mounts
+    /mounts/N        the user's mounts
     /tools           files that the grader needs
     /private         the verifier's /tests and /logs
 """
@@ -254,9 +254,10 @@ def _arguments(image: Image, settings: SandboxSettings, tools: Mapping[str, Path
         arguments += ["--ro-bind", str(Path(image.layers[0]).parent), "/private"]
     for index, layer in enumerate(image.layers):  # Short names, for mount options have a limit.
         arguments += ["--symlink", f"/private/{Path(layer).name}", f"/layers/{index}"]
-    for folder, sources in ("mounts", dict(enumerate(settings.mounts.values()))), ("tools", tools):
-        for name, source in sources.items():
-            arguments += ["--ro-bind", str(source), f"/{folder}/{name}"]
+    for index, (target, source) in enumerate(settings.mounts.items()):
+        arguments += [views.bind(target, settings), str(source), f"/mounts/{index}"]
+    for name, source in tools.items():
+        arguments += ["--ro-bind", str(source), f"/tools/{name}"]
     return arguments
 
 

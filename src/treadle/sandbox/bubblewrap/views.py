@@ -58,6 +58,11 @@ def verifier(
     return _view(files, settings, account, env)
 
 
+def bind(target: str, settings: SandboxSettings) -> str:
+    """The option for one of the user's mounts."""
+    return "--bind" if target in settings.writable else "--ro-bind"
+
+
 def _place(entry: merge.Entry) -> list[str]:
     if entry.kind == "folder":
         return ["--dir", entry.path]
@@ -81,5 +86,5 @@ def _view(
     options += [*files, "--proc", "/proc", "--dev-bind", "/dev", "/dev"]
     options += ["--bind", "/episode/shm", "/dev/shm", "--remount-ro", "/dev"]
     for index, target in enumerate(settings.mounts):
-        options += ["--ro-bind", f"/mounts/{index}", target]
+        options += [bind(target, settings), f"/mounts/{index}", target]
     return [*options, "--chdir", "/"]

@@ -196,13 +196,16 @@ def _limits(engine: Engine, settings: SandboxSettings) -> list[str]:
 
 
 def _mounts(settings: SandboxSettings, tools: Mapping[str, Path]) -> list[str]:
-    sources = {f"/.treadle/mounts/{n}": path for n, path in enumerate(settings.mounts.values())}
-    sources |= {f"{TOOLS}/{name}": path for name, path in tools.items()}
+    binds = [
+        (f"/.treadle/mounts/{index}", source, inside in settings.writable)
+        for index, (inside, source) in enumerate(settings.mounts.items())
+    ]
+    binds += [(f"{TOOLS}/{name}", source, False) for name, source in tools.items()]
     options = []
-    for target, source in sources.items():
+    for target, source, writable in binds:
         row = io.StringIO()  # The option is CSV, and a path may hold a comma.
-        fields = ["type=bind", f"source={source.resolve()}", f"target={target}", "readonly"]
-        csv.writer(row).writerow(fields)
+        fields = ["type=bind", f"source={source.resolve()}", f"target={target}"]
+        csv.writer(row).writerow(fields if writable else [*fields, "readonly"])
         options += ["--mount", row.getvalue().removesuffix("\r\n")]
     return options
 

@@ -6,7 +6,7 @@ process or the other view through /proc, and cannot make a further user namespac
 
     /.treadle/episode/root    the episode's files: the image, copy-on-write in limited memory
     /.treadle/image           the image, without the engine's mounts
-    /.treadle/mounts/N        the user's read-only mounts
+    /.treadle/mounts/N        the user's mounts
     /.treadle/tools           files that the grader needs
     /.treadle/verifier        the verifier's root, mounted only in its own mount namespace
 """

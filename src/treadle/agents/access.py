@@ -1,0 +1,90 @@
+"""Lends a program in a sandbox its one session, as the only server in reach."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from treadle.core import http
+from treadle.core.errors import ContextOverflow, RequestError
+from treadle.gateway.server import session_app
+from treadle.gateway.session import Session
+from treadle.sandbox.base import CommandResult, Sandbox
+
+MODEL_NAME = "policy"
+MAX_VARIABLE_BYTES = 120_000
+"""Linux allows one variable 128 KiB."""
+
+
+class Access:
+    def __init__(self, session: Session, sandbox: Sandbox, max_calls: float = math.inf) -> None:
+        self.name = secrets.token_hex(16)
+        """Unguessable, because sandboxes that share the machine's network share its ports."""
+        self.calls = 0
+        self.refusal: Exception | None = None
+        """Why its last call to the model was refused, if it was."""
+        self.overflowed = False
+        self._session = session
+        self._sandbox = sandbox
+        self._max_calls = max_calls
+        self._app = session_app(self._open, MODEL_NAME)
+        self._app.middlewares.append(self._watch)
+
+    @asynccontextmanager
+    async def serve(self) -> AsyncIterator[str]:
+        """Gives the URL inside the sandbox that `name` is to be added to."""
+        with await self._sandbox.listen() as listener:
+            root = f"{http.url_of(listener)}/v1/sessions"
+            async with http.serve(self._app, listener):
+                yield root
+
+    async def run(self, command: str, seconds: float) -> CommandResult:
+        """Returns when the command ends, or is stopped for its turns, its time or our fault."""
+        clock = asyncio.create_task(self._enforce(seconds))
+        try:
+            return await self._sandbox.run(command, math.inf)
+        finally:
+            clock.cancel()
+
+    def _admit(self, name: str) -> None:
+        if not secrets.compare_digest(name.encode(errors="replace"), self.name.encode()):
+            raise http.Refusal(404, "there is no such session")
+
+    @contextmanager
+    def _open(self, name: str, calls: int) -> Iterator[Session]:
+        self._admit(name)
+        self.refusal = None
+        self.calls += calls
+        try:
+            if self.calls > self._max_calls:
+                raise http.Refusal(400, f"this episode has had its {self._max_calls} turns")
+            yield self._session
+        except asyncio.CancelledError:
+            self.calls -= calls  # It gave up on a slow engine, which costs the model no turn.
+            raise
+        finally:
+            # Left to itself, an agent retries for minutes, and none of it could count.
+            if self.calls > self._max_calls or self._session.fault:
+                self._sandbox.interrupt()
+
+    @web.middleware
+    async def _watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (ContextOverflow, RequestError) as error:
+            self.refusal = error
+            self.overflowed |= isinstance(error, ContextOverflow)
+            raise
+
+    async def _enforce(self, seconds: float) -> None:
+        """A slow engine is not the model's fault, so the clock stands while it is waited for."""
+        session = self._session
+        started = time.monotonic() - session.engine_seconds
+        while (left := seconds - (time.monotonic() - started - session.engine_seconds)) > 0:
+            await asyncio.sleep(max(left, 0.05))
+        self._sandbox.interrupt()

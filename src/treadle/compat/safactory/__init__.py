@@ -1,0 +1,1 @@
+"""SAfactory's config pairs, and its buffer routes for slime."""

@@ -1,0 +1,5 @@
+environments:
+  - env_name: sums
+    dataset: ./sums.jsonl
+    env_params:
+      follow_up: Are you sure?
