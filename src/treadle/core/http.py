@@ -1,15 +1,17 @@
 """What treadle's HTTP servers share: who may call them, how a body is read, how they listen."""
 
+import base64
 import hmac
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
+from isal import isal_zlib
 
 from treadle.core.errors import ConfigError, RequestError, TreadleError
 from treadle.core.messages import MAX_DEPTH
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 TOKEN_VARIABLE = "TREADLE_TOKEN"
 MAX_BODY_MB = 32
+
+_WINDOW_BITS = {"gzip": 31, "deflate": 15}
 
 
 class Refusal(TreadleError):
@@ -38,24 +42,47 @@ def make_app(
     `public` paths, such as a health check, need no token.
     """
     return web.Application(
-        client_max_size=MAX_BODY_MB << 20, middlewares=[_guard(token, explain, public)]
+        middlewares=[_guard(token, explain, public)],
+        # aiohttp's own inflating is slower, and drops the connection of a body that fails it.
+        handler_args={"auto_decompress": False},
     )
+
+
+async def read_body(request: web.Request, limit_mb: int = MAX_BODY_MB) -> bytes:
+    """Inflated, if it came compressed, and without a BOM. Inflating stops at the limit."""
+    limit = limit_mb << 20
+    too_large = Refusal(413, f"the body is larger than the limit of {limit_mb} MiB")
+    if (request.content_length or 0) > limit:
+        raise too_large
+    try:
+        body = await request.clone(client_max_size=limit).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except web.RequestPayloadError as error:
+        raise Refusal(400, f"the body is not valid: {error}") from None
+    encoding = request.headers.get("Content-Encoding", "identity").lower()
+    if body and encoding != "identity":
+        body = _inflate(body, encoding, limit + 1)
+    if len(body) > limit:
+        raise too_large
+    return body.removeprefix(b"\xef\xbb\xbf")
 
 
 async def read_json(request: web.Request, kind: type[T], empty: bytes = b"") -> T:
     """The body as `kind`; `empty` stands in for a missing one. An error names the field."""
-    too_large = Refusal(413, f"the body is larger than the limit of {MAX_BODY_MB} MiB")
-    if (request.content_length or 0) > request.client_max_size:
-        raise too_large
+    body = await read_body(request)
     try:
-        body = await request.read()
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or empty, type=kind)
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        return msgspec.json.decode(body.strip() or empty, type=kind)
     except RecursionError:
         raise RequestError(f"the body is nested deeper than the limit of {MAX_DEPTH}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, web.RequestPayloadError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid: {error}") from None
+
+
+def refuse_browsers(request: web.Request) -> None:
+    """For a GET that changes something, which a followed link or a prefetch would set off."""
+    if "Sec-Fetch-Site" in request.headers or "Mozilla/" in request.headers.get("User-Agent", ""):
+        raise Refusal(403, f"GET {request.path} changes the run, so a browser may not call it")
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:
@@ -94,6 +121,17 @@ async def serve(app: web.Application, listener: socket.socket) -> AsyncIterator[
         await runner.cleanup()
 
 
+def _inflate(body: bytes, encoding: str, most: int) -> bytes:
+    if encoding not in _WINDOW_BITS:
+        raise Refusal(415, f"Content-Encoding must be {' or '.join(_WINDOW_BITS)}, or left out")
+    inflater = isal_zlib.decompressobj(_WINDOW_BITS[encoding])
+    with suppress(isal_zlib.error):
+        body = inflater.decompress(body, most)
+        if len(body) == most or (inflater.eof and not inflater.unused_data):
+            return body
+    raise Refusal(400, f"the body is not one whole {encoding} stream, as Content-Encoding says")
+
+
 def _guard(
     token: str | None,
     explain: Callable[[web.Request, Exception], web.StreamResponse],
@@ -116,17 +154,35 @@ def _guard(
 
 def _admit(request: web.Request, token: str | None) -> None:
     if token:
-        bearer = request.headers.get("Authorization", "").partition(" ")[2]
-        keys = (key.strip() for key in (bearer, request.headers.get("X-Api-Key", "")))
-        if not any(hmac.compare_digest(_bytes(key), _bytes(token)) for key in keys):
+        if not any(hmac.compare_digest(key, _bytes(token)) for key in _keys(request)):
             raise Refusal(401, "the API key is not this server's token", "invalid_api_key")
-    # A web page reaches loopback too: with an Origin, or under a name that was rebound to it.
-    elif "Origin" in request.headers or not _is_loopback(request.url.host or ""):
+    # A web page reaches loopback too: openly, or under a name that was rebound to it.
+    elif _from_a_page(request) or not _is_loopback(request.url.host or ""):
         raise Refusal(
             403,
             "without a token, this server answers no web page and no host name but loopback's; "
             f"set {TOKEN_VARIABLE} to lift that",
         )
+
+
+def _keys(request: web.Request) -> Iterator[bytes]:
+    yield _bytes(request.headers.get("X-Api-Key", "").strip())
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    yield _bytes(credentials.strip())
+    # A client that can be given nothing but a URL sends http://name:TOKEN@host this way.
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            yield base64.b64decode(credentials).partition(b":")[2]
+
+
+def _from_a_page(request: web.Request) -> bool:
+    """A page's images and links send no Origin. `none` is an address that the user typed."""
+    headers = request.headers
+    return (
+        "Origin" in headers
+        or "Referer" in headers
+        or headers.get("Sec-Fetch-Site", "none") != "none"
+    )
 
 
 def _bytes(text: str) -> bytes:

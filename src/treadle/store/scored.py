@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 from isal import isal_zlib
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from treadle.core.messages import to_wire
 from treadle.core.types import (
@@ -36,18 +36,18 @@ class ScoredData:
 
     tokens: Items[Items[int]]
     masks: Items[Items[int]]
-    scores: Items[float]
-    advantages: Items[Items[float]] | None = None
-    ref_logprobs: Items[Items[float]] | None = None
+    scores: Items[FiniteFloat]
+    advantages: Items[Items[FiniteFloat]] | None = None
+    ref_logprobs: Items[Items[FiniteFloat]] | None = None
     messages: Items[Items[dict[str, Any]]] | None = None
     generation_params: dict[str, Any] | None = None
-    inference_logprobs: Items[Items[float]] | None = None
+    inference_logprobs: Items[Items[FiniteFloat]] | None = None
     overrides: Items[dict[str, Any]] | None = None
     group_overrides: dict[str, Any] | None = None
     images: Any = None
     env_id: int | None = None
     distill_token_ids: Items[Items[Items[int]]] | None = None
-    distill_logprobs: Items[Items[Items[float]]] | None = None
+    distill_logprobs: Items[Items[Items[FiniteFloat]]] | None = None
 
 
 def pack(data: ScoredData) -> bytes:
