@@ -157,7 +157,8 @@ async def test_other_architectures_are_exact(tmp_path, kind, options):
 )
 def test_a_model_that_would_be_silently_wrong_is_refused(tmp_path, kind, options, cause):
     with pytest.raises(ModelError, match=cause):
-        LocalModel(str(save_tiny_model(tmp_path, kind, **options)), SETTINGS)
+        model = LocalModel(str(save_tiny_model(tmp_path, kind, **options)), SETTINGS)
+        LocalEngine(model, SETTINGS, str)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from helpers import MODEL, plain_logprobs, plain_model, save_tiny_model, write_f
 from treadle.core.errors import ConfigError, RunError
 from treadle.core.types import Group, Member, Skip, Trajectory, trajectories
 from treadle.engines.base import EngineSettings
+from treadle.engines.local import attention
 from treadle.engines.local.engine import LocalEngine
 from treadle.engines.local.model import LocalModel
 from treadle.gateway.call import SamplingSettings
@@ -15,6 +16,7 @@ from treadle.gateway.policy import Policy
 from treadle.gateway.session import Session
 from treadle.train.objective import LossInputs, Objective, grpo
 from treadle.train.packing import Example, pack_groups
+from treadle.train.scoring import Scorer
 from treadle.train.settings import TrainSettings
 from treadle.train.trainer import Trainer
 
@@ -72,6 +74,73 @@ async def test_a_sliding_window_is_measured_along_each_branch(tmp_path):
     model = LocalModel(str(folder), FLOAT32)
     await Trainer(model, None, TrainSettings(lora=None), 0).accumulate(groups)
     assert_same_gradient(gradient(model.module), plain_gradient(plain_model(folder), groups))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, "softcap"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "convolutional"),
+    ],
+)
+async def test_a_model_that_cannot_share_trains_on_plain_sequences(
+    tmp_path, caplog, kind, options, cause
+):
+    folder, groups = save_tiny_model(tmp_path, kind, **options), random_groups(0, 20)
+    model, reference = LocalModel(str(folder), FLOAT32), plain_model(folder)
+    await Trainer(model, None, TrainSettings(lora=None), 0).accumulate(groups)
+    assert "plain sequences" in caplog.text
+    assert cause in caplog.text
+    reference.set_attn_implementation("eager")
+    assert_same_gradient(gradient(model.module), plain_gradient(reference, groups))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {}), ("granite", {"logits_scaling": 3.0}), ("cohere", {"logit_scale": 0.5})],
+)
+async def test_logits_are_formed_in_pieces_and_for_trained_places_alone(
+    tmp_path, monkeypatch, kind, options
+):
+    monkeypatch.setattr("treadle.train.scoring.ROWS", 7)
+    folder, groups = save_tiny_model(tmp_path, kind, **options), random_groups(0, 1100)
+    model, formed = LocalModel(str(folder), FLOAT32), []
+    trainer = Trainer(model, None, TrainSettings(lora=None, tokens_per_pass=9999), 0)
+    model.module.lm_head.register_forward_hook(lambda *a: formed.append(a[-1].shape[-2]))
+    metrics = await trainer.accumulate(groups)
+    assert max(formed) == 7
+    assert sum(formed) < metrics["trained_tokens"] * 2
+    assert_same_gradient(gradient(model.module), plain_gradient(plain_model(folder), groups))
+
+
+def test_the_gradient_of_the_entropy_is_autograd_s(model):
+    [pack] = pack_groups(random_groups(1, 5)[:1], 999)
+    head, found = model.module.lm_head.weight, Scorer(model)(pack)
+    inputs, blocks = model.inputs(pack.ids, pack.positions), pack.blocks(model.device)
+    logits = attention.forward(model.module, inputs, blocks, model.tensor(pack.sources))
+    odds = torch.distributions.Categorical(logits=logits / 0.8)
+    expected = odds.log_prob(model.tensor(pack.labels)), odds.entropy()
+    for mix in (lambda p, e: e.square().sum(), lambda p, e: (p * e).sum()):
+        grads = (
+            torch.autograd.grad(mix(*x), head, retain_graph=True)[0] for x in (found, expected)
+        )
+        assert_same_gradient(*grads)
+
+
+def test_what_a_pass_keeps_grows_with_its_length_and_not_the_square(model):
+    def kept(length):
+        path = Trajectory([5] * length, [0] * (length - 1) + [1], None, [1.0] * length, 0)
+        [pack], sizes = pack_groups([[Example(path, 1.0)]], 1), {}
+
+        def measure(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+            Scorer(model)(pack)
+        return sum(sizes.values())
+
+    assert kept(6000) < 3 * kept(2000)
 
 
 def test_a_group_s_prefix_is_packed_once_and_the_budget_holds():

@@ -6,10 +6,12 @@ has in its own sequence, so its logits are the same too.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from treadle.core.types import Trajectory
 from treadle.engines.local.attention import Block
@@ -50,12 +52,15 @@ class Pack:
     def blocks(self, device: torch.device) -> list[Block]:
         depths = torch.tensor(self.depths, dtype=torch.int32, device=device)
         ends = torch.tensor(self.ends, device=device)
+
+        def distance(rows: Tensor, keys: Tensor) -> Tensor:
+            ancestor = (keys <= rows[:, None]) & (rows[:, None] < ends[keys])
+            return torch.where(ancestor, depths[rows, None] - depths[keys], -1)[None]
+
         blocks = []
         for rows in torch.arange(len(self.ids), device=device).split(_BLOCK):
             keys = (ends[: int(rows[-1]) + 1] > rows[0]).nonzero()[:, 0]
-            ancestor = (keys <= rows[:, None]) & (rows[:, None] < ends[keys])
-            distance = torch.where(ancestor, depths[rows, None] - depths[keys], -1)
-            blocks.append(Block(keys[None], distance[None]))
+            blocks.append(Block(keys[None], len(rows), partial(distance, rows, keys)))
         return blocks
 
 
@@ -74,6 +79,11 @@ def pack_groups(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[Pa
             batch += part
     if batch:
         yield _pack(batch)
+
+
+def pack_plainly(groups: Sequence[Sequence[Example]]) -> Iterator[Pack]:
+    """A pack for each trajectory, which any model can read."""
+    return (_pack([example]) for group in groups for example in group)
 
 
 def _pack(examples: Sequence[Example]) -> Pack:

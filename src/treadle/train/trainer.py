@@ -1,8 +1,9 @@
 """One optimiser step, from examples to new weights."""
 
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,19 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint
 
 from treadle.core.errors import RunError, describe
 from treadle.core.types import Trajectory
-from treadle.engines.local import attention
 from treadle.engines.local.model import LocalModel
 from treadle.store.checkpoints import OPTIMIZER_FILE
 from treadle.train import weights
 from treadle.train.objective import LossInputs, Objective, kl
 from treadle.train.optimizer import Optimizer
-from treadle.train.packing import Example, Pack, pack_groups
+from treadle.train.packing import Example, Pack, pack_groups, pack_plainly
+from treadle.train.scoring import Scorer
 from treadle.train.settings import TrainSettings
 
-_SOFTMAX_ROWS = 256
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -34,7 +34,10 @@ class Trainer:
         self.objective = Objective(settings)
         self.has_adapter = settings.lora is not None
         weights.make_trainable(model, settings.lora, seed)
-        trainable = {name: p for name, p in model.module.named_parameters() if p.requires_grad}
+        if model.inexact:
+            log.warning("training on plain sequences, with no shared prefix: %s", model.inexact)
+        self._scorer = Scorer(model)
+        trainable = {name: p for name, p in self._scorer.named_parameters() if p.requires_grad}
         self.model = model
         self.tokenizer = tokenizer
         self._settings = settings
@@ -93,6 +96,8 @@ class Trainer:
             return example._replace(trajectory=replace(path, tokens=tokens))
 
         groups = [list(map(seen, group)) for group in groups]
+        if self.model.inexact:
+            return list(pack_plainly(groups))
         return list(pack_groups(groups, self._settings.tokens_per_pass))
 
     def _backward(self, pack: Pack, step_tokens: int) -> dict[str, Tensor]:
@@ -100,8 +105,8 @@ class Trainer:
         settings, logged = self._settings, {}
         if settings.kl:  # First, while no activations are held.
             with torch.no_grad():
-                reference, _ = self._logprobs(pack, self._starting_model)
-        logprobs, entropy = self._logprobs(pack, self.model.module)
+                reference, _ = functional_call(self._scorer, self._start, (pack,))
+        logprobs, entropy = self._scorer(pack)
         given = self.model.tensor(pack.sampler_logprobs, torch.float32)
         sampler = torch.where(given.isnan(), logprobs.detach(), given)
         advantages = self.model.tensor(pack.advantages, torch.float32)
@@ -121,28 +126,5 @@ class Trainer:
     @torch.no_grad()
     def _gaps(self, pack: Pack, adapter: bool) -> Tensor:
         with nullcontext() if adapter else self.model.module.disable_adapter():
-            logprobs, _ = self._logprobs(pack, self.model.module)
+            logprobs, _ = self._scorer(pack)
         return (logprobs - self.model.tensor(pack.sampler_logprobs, torch.float32)).abs()
-
-    def _logprobs(self, pack: Pack, module: Callable[..., Any]) -> tuple[Tensor, Tensor]:
-        """Each trained token's logprob and entropy, at the temperature that sampled it."""
-        tensor = self.model.tensor
-        blocks = pack.blocks(self.model.device)
-        inputs = self.model.inputs(pack.ids, pack.positions)
-        logits = attention.forward(module, inputs, blocks, tensor(pack.sources))
-        columns = logits, tensor(pack.labels), tensor(pack.temperatures, torch.float32)
-        # Recomputed in the backward pass, a few rows at a time: each copy is vocabulary-wide.
-        parts = [
-            checkpoint(_softmax, *rows, use_reentrant=False)
-            for rows in zip(*(column.split(_SOFTMAX_ROWS) for column in columns), strict=True)
-        ]
-        logprobs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
-        return logprobs, entropy
-
-    def _starting_model(self, **inputs: Any) -> Any:
-        return functional_call(self.model.module, self._start, (), inputs)
-
-
-def _softmax(logits: Tensor, labels: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-    logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
-    return logprobs.gather(-1, labels[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)

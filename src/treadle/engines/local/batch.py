@@ -108,7 +108,7 @@ def _block(
     keys = pad_sequence([slots for _, slots in batch], batch_first=True, padding_value=written)
     positions = model.tensor([[rows[node] for node in nodes] for nodes, _ in batch], torch.int32)
     columns = torch.arange(keys.shape[1], dtype=torch.int32, device=model.device)
-    return attention.Block(keys, positions[:, :, None] - columns)
+    return attention.Block(keys, positions.numel(), lambda: positions[:, :, None] - columns)
 
 
 def _sample(model: LocalModel, logits: Tensor, streams: Sequence[Stream]) -> None:

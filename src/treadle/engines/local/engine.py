@@ -5,7 +5,7 @@ from collections import deque
 
 import torch
 
-from treadle.core.errors import EngineError, describe
+from treadle.core.errors import EngineError, ModelError, describe
 from treadle.core.types import Version
 from treadle.engines.base import Decode, EngineSettings, Export, Request, Sample
 from treadle.engines.local.batch import Stream, advance
@@ -17,6 +17,10 @@ class LocalEngine:
     """Samples from weights that the trainer changes in place, between calls to `generate`."""
 
     def __init__(self, model: LocalModel, settings: EngineSettings, decode: Decode) -> None:
+        if model.inexact:
+            raise ModelError(
+                f"model: the local engine cannot run it: {model.inexact}. Sample on vLLM or SGLang"
+            )
         if settings.cache_mb is not None:
             budget = settings.cache_mb << 20
         elif model.device.type == "cuda":

@@ -60,11 +60,15 @@ class LocalModel:
         self.context_length: int = getattr(
             module.config.get_text_config(), "max_position_embeddings", 1 << 20
         )
+        self.inexact: str | None = None
+        """Why its tokens cannot share a prefix, if they cannot. It then has its own attention."""
         try:
             self.cache_bytes_per_token = self._probe()
         except Exception as error:
-            cause = error if isinstance(error, ModelError) else describe(error)
-            raise ModelError(f"model: the local engine cannot run {name!r}: {cause}") from error
+            self.inexact = str(error) if isinstance(error, ModelError) else describe(error)
+            # A fused kernel may pass over the very option that ours refused.
+            special = self.inexact.startswith(attention.REFUSAL) or not module._supports_sdpa
+            module.set_attn_implementation("eager" if special else "sdpa")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -106,8 +110,8 @@ class LocalModel:
             sizes[layer] = key[0].nbytes + value[0].nbytes
             return key, value
 
-        zeros, last = self.tensor([0, 0]), self.tensor([1])
-        apart = [attention.Block(self.tensor([[0], [1]]), zeros.view(2, 1, 1))]
+        zeros, last = self.tensor([[[0]], [[0]]]), self.tensor([1])
+        apart = [attention.Block(self.tensor([[0], [1]]), 2, lambda: zeros)]
         first, second = (
             attention.forward(self.module, self.inputs([other, 7], [0, 0]), apart, last, measure)
             for other in (11, 13)
