@@ -24,6 +24,7 @@ from treadle.cli.gateway import gateway
 from treadle.cli.images import images
 from treadle.cli.serve import serve
 from treadle.cli.train import train
+from treadle.cli.view import view
 from treadle.core.errors import TreadleError
 
 app = typer.Typer(
@@ -85,7 +86,7 @@ def evaluate(
 app.command()(gateway)
 app.command()(engine)
 app.command()(serve)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(atropos)
+app.command(context_settings={"allow_interspersed_args": False})(atropos)
 
 
 tasks = typer.Typer(help="Work with folders of terminal tasks.", no_args_is_help=True)
@@ -150,6 +151,7 @@ def audit(run: RunFolder, as_json: Json = False) -> None:
 
 
 app.command()(export)
+app.command()(view)
 
 
 @app.command()

@@ -39,12 +39,14 @@ def locate(error: BaseException) -> str:
     places = [
         f" ({frame.f_code.co_filename}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith(_PREFIX)
+        # A file that is run as __main__ is known by its package.
+        if any(str(frame.f_globals.get(key)).startswith(_PREFIX) for key in _NAMES)
     ]
     return describe(error) + (places[-1] if places else "")
 
 
 _PREFIX = "_treadle_user_"
+_NAMES = ("__name__", "__package__")
 
 
 def _import(key: str, file: Path) -> ModuleType:

@@ -56,6 +56,10 @@ class Session:
         return self.tree.turns
 
     @property
+    def temperature(self) -> float:
+        return self._settings.temperature
+
+    @property
     def tag(self) -> str:
         """Eight hexadecimal digits that tell this session from others."""
         return digest(self._name)[:8]
