@@ -7,6 +7,8 @@ clients. They keep the defaults and the quirks that would catch a careless clien
 """
 
 import asyncio
+import base64
+import io
 import json
 import random
 import threading
@@ -17,18 +19,21 @@ from pathlib import Path
 import torch
 from aiohttp import web
 from peft import PeftModel
-from transformers import AutoTokenizer, PreTrainedModel
+from PIL import Image
+from safetensors import safe_open
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel
 
 from helpers import plain_logprobs, plain_model
 from treadle.cli.engine import engine_app
 from treadle.config import Config
 from treadle.core.http import listen, serve, url_of
-from treadle.core.types import Filters
+from treadle.core.types import Filters, Picture
 from treadle.engines.base import EngineSettings, Request
 from treadle.engines.local.engine import LocalEngine
 from treadle.engines.local.model import LocalModel
 
 EOS = 257
+IMAGE = 258
 CONTEXT = 8192
 
 _loading, _load = threading.RLock(), PreTrainedModel.from_pretrained.__func__
@@ -46,6 +51,8 @@ PreTrainedModel.from_pretrained = classmethod(_load_in_turn)
 
 class Server:
     kind = "vllm"
+    images = None
+    """The options that its image processor was launched with."""
 
     def __init__(self, model, name=None, token=None, dtype="float32"):
         self.model, self.name, self.token = str(model), str(name or model), token
@@ -70,15 +77,47 @@ class Server:
 
 class TreadleEngine(Server):
     def launch(self):
-        return engine_app(Config(model=self.model, engine=self.settings), self.token)
+        template = {"images": self.images or {}}
+        config = Config(model=self.model, engine=self.settings, template=template)
+        return engine_app(config, self.token)
+
+
+class Eye:
+    """A server's own image processor."""
+
+    def __init__(self, model, options):
+        self.model, self.options = model, options or {}
+
+    @cached_property
+    def processor(self):
+        return AutoProcessor.from_pretrained(self.model)
+
+    def process(self, url):
+        image = Image.open(io.BytesIO(base64.b64decode(url.split(",")[1])))
+        return self.processor(text="<image>", images=[image], return_tensors="pt", **self.options)
+
+    def pixels(self, url):
+        return {name: value for name, value in self.process(url).items() if "pixel" in name}
+
+    def expand(self, ids, urls):
+        """Each image takes the first placeholder left, even if that was expanded already."""
+        prompt, images = [], []
+        for id_ in ids:
+            if id_ == IMAGE and len(images) < len(urls):
+                url, start = urls[len(images)], len(prompt)
+                prompt += self.process(url)["input_ids"][0].tolist()
+                images.append(Picture(url, start, len(prompt), IMAGE))
+            else:
+                prompt.append(id_)
+        return prompt, images
 
 
 class Sampler:
     """One set of weights."""
 
-    def __init__(self, base, adapter, settings):
+    def __init__(self, base, adapter, settings, eye):
         self.base, self.adapter = base, adapter
-        model = LocalModel(base, settings)
+        model = LocalModel(base, settings, eye)
         model.module = self._dress(model.module)
         self.engine = LocalEngine(model, settings, AutoTokenizer.from_pretrained(base).decode)
 
@@ -112,7 +151,8 @@ class Mimic(Server):
         self.loads = []
 
     def launch(self):
-        self.base = Sampler(self.model, None, self.settings)
+        self.eye = Eye(self.model, self.images)
+        self.base = Sampler(self.model, None, self.settings, self.eye)
         self.label = "default"
         """What a trainer last called its weights."""
         self.adapters = {}
@@ -128,10 +168,19 @@ class Mimic(Server):
         if not Path(path).is_dir():
             return None
         if not adapter:
-            return Sampler(path, None, self.settings)
-        return self.base if self.deaf_to_adapters else Sampler(self.base.base, path, self.settings)
+            return Sampler(path, None, self.settings, self.eye)
+        config = json.loads(Path(path, "adapter_config.json").read_text())
+        assert isinstance(config["target_modules"], list)  # SGLang reads no pattern.
+        # vLLM leaves an image encoder's tensors out, and SGLang takes them for the language's.
+        with safe_open(f"{path}/adapter_model.safetensors", "pt") as file:
+            assert not [
+                name for name in list(file.keys()) if "vision" in name or "connector" in name
+            ]
+        if self.deaf_to_adapters:
+            return self.base
+        return Sampler(self.base.base, path, self.settings, self.eye)
 
-    async def sample(self, sampler, prompt, limit, options, stop_ids, seed):
+    async def sample(self, sampler, prompt, limit, options, stop_ids, seed, images=()):
         # What a model's generation config might fill in, for a client that leaves it out.
         defaults = {"top_p": 0.8, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1}
         defaults |= {"presence_penalty": 0.5, "frequency_penalty": 0.5}
@@ -140,7 +189,9 @@ class Mimic(Server):
         seed = random.getrandbits(60) if seed is None else seed
         while self.stalled:
             await asyncio.sleep(0.01)
-        request = Request(prompt, limit, heat, frozenset(stop_ids), seed, stop, filters)
+        request = Request(
+            prompt, limit, heat, frozenset(stop_ids), seed, stop, filters, images=images
+        )
         sample = await sampler.engine.generate(request)
         logprobs = sample.logprobs
         if self.raw_logprobs:
@@ -170,6 +221,9 @@ def vllm_error(status, message):
 
 
 class Vllm(Mimic):
+    scale_out = True
+    """Whether it was launched with the route that takes images."""
+
     def routes(self):
         self.paused, self.blocks_held, self.reloaded = False, False, None
         self.cached = {}
@@ -178,6 +232,7 @@ class Vllm(Mimic):
             web.get("/health", self.ok),
             web.get("/v1/models", self.models),
             web.post("/v1/completions", self.complete),
+            web.post("/inference/v1/generate", self.complete),
         ]
         optional = [
             web.post("/v1/load_lora_adapter", self.load),
@@ -197,21 +252,41 @@ class Vllm(Mimic):
 
     async def complete(self, http):
         self.bodies.append(body := await http.json())
-        name, prompt, label = body.get("model") or self.name, body["prompt"], self.label
+        name, label = body.get("model") or self.name, self.label
+        if plain := http.path == "/v1/completions":
+            prompt, images, options = body["prompt"], [], body
+        elif not self.scale_out:
+            return vllm_error(403, "Scale-out endpoints are disabled.")
+        else:
+            urls = [part["url"] for part in body.get("content_parts") or ()]
+            prompt, images = self.eye.expand(body["token_ids"], urls)
+            options = body["sampling_params"]
+            if len(images) < len(urls):
+                return vllm_error(400, "an image has no placeholder")
         if name != self.name and name not in self.adapters:
             return vllm_error(404, f"no model {name}")
         if self.paused:
             return vllm_error(503, "paused")
         if len(prompt) >= self.context:
             return vllm_error(400, f"over the maximum context length of {self.context}")
-        if len(body.get("stop") or ()) > 4 or body.get("temperature", 1) > 2:
+        if len(options.get("stop") or ()) > 4 or options.get("temperature", 1) > 2:
             return vllm_error(400, "stop or temperature is out of range")
-        limit = min(body.get("max_tokens") or 16, self.context - len(prompt))
-        stop_ids = (body.get("stop_token_ids") or []) + [EOS] * (not body.get("ignore_eos"))
+        limit = min(options.get("max_tokens") or 16, self.context - len(prompt))
+        stop_ids = (options.get("stop_token_ids") or []) + [EOS] * (not options.get("ignore_eos"))
+        sampler, seed = self.adapters.get(name, self.base), options.get("seed")
         ids, logprobs, reason = await self.sample(
-            self.adapters.get(name, self.base), prompt, limit, body, stop_ids, body.get("seed")
+            sampler, prompt, limit, options, stop_ids, seed, images
         )
-        with_ids, spans = body.get("return_token_ids"), body.get("return_weight_versions")
+        with_ids, spans = (
+            body.get("return_token_ids"),
+            [{"version": label, "start": 0, "end": len(ids)}],
+        )
+        if not plain:
+            content = [{"token_id": i, "logprob": p} for i, p in zip(ids, logprobs, strict=True)]
+            choice = {"finish_reason": reason, "token_ids": ids, "weight_versions": spans}
+            choice["logprobs"] = None if options.get("logprobs") is None else {"content": content}
+            echo = prompt if with_ids else None
+            return self.send({"model": name, "choices": [choice], "prompt_token_ids": echo})
         choice = {
             "index": 0,
             "text": "not to be trusted",
@@ -219,7 +294,7 @@ class Vllm(Mimic):
             "prompt_token_ids": prompt if with_ids else None,
             "token_ids": ids if with_ids else None,
             "logprobs": None if body.get("logprobs") is None else {"token_logprobs": logprobs},
-            "weight_versions": [{"version": label, "start": 0, "end": len(ids)}] if spans else None,
+            "weight_versions": spans if body.get("return_weight_versions") else None,
         }
         return self.send({"object": "text_completion", "model": name, "choices": [choice]})
 
@@ -314,7 +389,10 @@ class Sglang(Mimic):
 
     async def generate(self, http):
         self.bodies.append(body := await self.read(http))
-        prompt, options, label = body["input_ids"], body["sampling_params"], self.label
+        urls, options, label = body.get("image_data") or [], body["sampling_params"], self.label
+        if urls and body["input_ids"].count(IMAGE) != len(urls):
+            return sglang_error("the placeholders do not match the images")
+        prompt, images = self.eye.expand(body["input_ids"], urls)
         if options.keys() - self.KEYS or options.get("top_k") == 0:
             return web.json_response({"error": f"bad options: {json.dumps(options)}"}, status=400)
         limit = options.get("max_new_tokens", 128)
@@ -324,7 +402,9 @@ class Sglang(Mimic):
             return sglang_error(f"nothing was loaded as {name}")
         stop_ids = [] if options.get("ignore_eos") else [EOS, *options.get("stop_token_ids", ())]
         sampler, seed = self.adapters.get(name, self.base), options.get("sampling_seed")
-        ids, logprobs, reason = await self.sample(sampler, prompt, limit, options, stop_ids, seed)
+        ids, logprobs, reason = await self.sample(
+            sampler, prompt, limit, options, stop_ids, seed, images
+        )
         detail = {"matched": ids[-1]} if reason == "stop" else {"length": len(ids)}
         meta = {"finish_reason": {"type": reason, **detail}, "weight_version": label}
         meta["prompt_tokens"] = len(prompt)

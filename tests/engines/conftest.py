@@ -20,10 +20,10 @@ async def connect(fleet, tiny, tokenizer, tmp_path):
     """Opens a client of some servers, until the test ends."""
     async with AsyncExitStack() as stack:
 
-        async def connect(*servers, run="run", **settings):
+        async def connect(*servers, run="run", model=tiny, images=None, **settings):
             given = {"kind": servers[0].kind, "urls": [server.url for server in servers]}
             settings = EngineSettings(**given | {"retries": 2} | settings)
-            client = remote.connect(str(tiny), settings, tmp_path / run, tokenizer.decode)
+            client = remote.connect(str(model), settings, tmp_path / run, tokenizer.decode, images)
             return await stack.enter_async_context(client)
 
         yield connect

@@ -1,4 +1,4 @@
-"""What every engine must do. A new one joins by being added to the `engine` fixture."""
+"""What every engine must do. A new one joins by being added to `KINDS`."""
 
 import asyncio
 import random
@@ -6,19 +6,44 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
-from helpers import plain_logprobs, plain_model
+from helpers import picture, plain_logprobs, plain_model
+from servers import IMAGE
 from treadle.core.errors import ContextOverflow
 from treadle.core.types import Filters
 from treadle.engines.base import EngineSettings, Request
 from treadle.engines.local.engine import LocalEngine
+from treadle.engines.local.model import LocalModel
+from treadle.engines.remote.sglang import Sglang
+from treadle.tokens.vision import Vision
+
+KINDS = ["local", "treadle", "vllm", "sglang"]
+FLOAT32 = EngineSettings(dtype="float32", cache_mb=16)
 
 
-@pytest.fixture(params=["local", "treadle", "vllm", "sglang"])
-async def engine(request, model, tokenizer, fleet, connect):
-    if request.param == "local":
-        return LocalEngine(model, EngineSettings(cache_mb=16), tokenizer.decode)
-    return await connect(await fleet.start(request.param), retries=0)
+@pytest.fixture
+def start(tokenizer, fleet, connect):
+    async def start(kind, model):
+        if kind == "local":
+            local = LocalModel(str(model), FLOAT32, Vision(str(model), {}))
+            return LocalEngine(local, FLOAT32, tokenizer.decode)
+        weights = "outside" if kind == "router" else "run"
+        return await connect(
+            await fleet.start(kind, model), model=model, retries=0, weights=weights
+        )
+
+    return start
+
+
+@pytest.fixture(params=KINDS)
+async def engine(request, start, tiny):
+    return await start(request.param, tiny)
+
+
+@pytest.fixture(params=[*KINDS, "router"])
+async def seeing(request, start, tiny_vision):
+    return await start(request.param, tiny_vision)
 
 
 def request(prompt=(1, 2, 3), max_tokens=8, temperature=1.0, stop=(), seed=0, text=(), **filters):
@@ -117,3 +142,67 @@ async def test_each_reply_names_the_version_that_sampled_it(engine):
     await engine.update(7)
     assert (await running).policy_version == 0
     assert (await engine.generate(request())).policy_version == 7
+
+
+@pytest.fixture(scope="module")
+def vision(tiny_vision):
+    return Vision(str(tiny_vision), {})
+
+
+@pytest.fixture(scope="module")
+def assert_sees(tiny_vision, vision):
+    """Checks a reply against a plain forward pass, with the images' features in their places."""
+    module = AutoModelForImageTextToText.from_pretrained(tiny_vision, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def check(asked, sample):
+        ids = torch.tensor(asked.prompt_ids + sample.ids)
+        embeddings = module.get_input_embeddings()(ids)
+        for image in asked.images:
+            [features] = module.get_image_features(**vision.pixels(image.url)).pooler_output
+            embeddings[image.start : image.end][ids[image.start : image.end] == IMAGE] = features
+        logprobs = module(inputs_embeds=embeddings[None]).logits[0, :-1].log_softmax(-1)
+        expected = logprobs.gather(-1, ids[1:, None])[-len(sample.ids) :, 0]
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+    return check
+
+
+def shown(vision, *pieces):
+    """A request of lists of ids, as they are, and of images."""
+    ids, images = [], []
+    for piece in pieces:
+        if isinstance(piece, str):
+            piece, [image] = vision.expand([IMAGE], [piece])
+            images.append(image.moved(len(ids)))
+        ids += piece
+    return Request(ids, 6, 1.0, frozenset(), 0, images=images)
+
+
+async def test_equal_ids_with_another_image_are_another_prompt(seeing, vision, assert_sees):
+    first, second = (shown(vision, [1, 2], picture(seed), [3]) for seed in (1, 2))
+    assert first.prompt_ids == second.prompt_ids
+    samples = [await seeing.generate(asked) for asked in (first, second, first)]
+    for asked, sample in zip((first, second, first), samples, strict=True):
+        assert_sees(asked, sample)
+    assert samples[0].logprobs != pytest.approx(samples[1].logprobs, abs=1e-2)
+
+
+async def test_an_image_may_come_in_any_turn(seeing, vision, assert_sees):
+    pieces = []
+    for turn in ([[1, 2]], [picture(1), [3]], [[4]], [[5], picture(2), picture(1, (48, 20))]):
+        asked = shown(vision, *pieces, *turn)
+        sample = await seeing.generate(asked)
+        assert_sees(asked, sample)
+        pieces += [*turn, sample.ids]
+
+
+@pytest.mark.parametrize("last", [True, False], ids=["after the images", "between them"])
+async def test_a_sampled_placeholder_never_takes_an_image(seeing, vision, assert_sees, last):
+    asked = shown(vision, picture(1), [3, IMAGE, 4], *[picture(2)] * (not last), [5])
+    servers = getattr(seeing, "servers", [])
+    if any(not last or isinstance(server._api, Sglang) for server in servers):
+        with pytest.raises(ContextOverflow, match="wrote an image's placeholder"):
+            await seeing.generate(asked)
+    else:
+        assert_sees(asked, await seeing.generate(asked))

@@ -8,12 +8,21 @@ from urllib.request import urlopen
 import aiohttp
 import pytest
 
-from helpers import TREADLE, cli, save_tiny_model
+from helpers import TREADLE, cli, picture, save_tiny_model
+from servers import IMAGE
+
+GENERATE = "/inference/v1/generate"
+ASKED = {"token_ids": [1, IMAGE, 2], "sampling_params": {"max_tokens": 2, "ignore_eos": True}}
+
+
+def part(url):
+    return {"type": "image_url", "url": url}
 
 
 @pytest.fixture
-async def post(fleet):
-    server = await fleet.start("treadle", name="tiny")
+async def post(request, fleet):
+    model = request.getfixturevalue(getattr(request, "param", "tiny"))
+    server = await fleet.start("treadle", model, name="tiny")
     async with aiohttp.ClientSession(server.url) as http:
 
         async def post(path="/v1/completions", **body):
@@ -57,6 +66,10 @@ async def test_a_completion_has_vllm_s_fields_and_defaults(post, tokenizer):
             400,
             "not a folder",
         ),
+        (GENERATE, {"token_ids": [1]}, 400, "sampling_params"),
+        (GENERATE, ASKED | {"features": {}}, 400, "$.features"),
+        (GENERATE, ASKED | {"stream": True}, 400, "stream is not supported"),
+        (GENERATE, ASKED | {"content_parts": [part(picture(0))]}, 400, "tiny takes no images"),
         ("/generate", {}, 404, "/generate"),
     ],
 )
@@ -64,6 +77,24 @@ async def test_errors_have_vllm_s_shape(post, path, body, status, message):
     found, reply = await post(path, **body)
     assert reply["error"].keys() == {"message", "type", "param", "code"}
     assert found == reply["error"]["code"] == status and message in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("post", ["tiny_vision"], indirect=True)
+async def test_images_are_expanded_and_bad_ones_are_named(post):
+    _, reply = await post(
+        GENERATE, **ASKED, content_parts=[part(picture(0))], return_token_ids=True
+    )
+    assert reply["prompt_token_ids"] == [1, 259, 260, *[IMAGE] * 4, 259, 2]
+    assert reply["usage"] == {"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 11}
+    for ids, parts, message in [
+        ([IMAGE], [part(picture(0))] * 2, "1 placeholders for 2 images"),
+        ([IMAGE], [part("file:///picture.png")], "must be a base64 data URL"),
+        ([IMAGE], [part("data:image/png;base64,AAAA")], "not an image"),
+        ([IMAGE], [{"type": "audio_url", "url": ""}], "$.content_parts[0].type"),
+        ([IMAGE] * 2000, [part(picture(0))] * 2000, "maximum context length"),
+    ]:
+        status, reply = await post(GENERATE, **ASKED | {"token_ids": ids}, content_parts=parts)
+        assert status == 400 and message in reply["error"]["message"]
 
 
 async def test_a_paused_server_refuses_requests(post):

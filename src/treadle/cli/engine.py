@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from treadle.config import Config
 
 _KEYS = ("engine.model", "engine.device", "engine.dtype", "engine.cache_mb", "engine.max_batch")
+_IMAGES = "template.images"
 
 
 def engine(
@@ -22,7 +23,7 @@ def engine(
     port: Port = 8000,
     host: Host = "127.0.0.1",
     overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set an engine key.")
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a config key.")
     ] = None,
 ) -> None:
     """Serve a model in vLLM's wire format, and print the URL once it is ready."""
@@ -33,8 +34,9 @@ def engine(
     from treadle.core.http import TOKEN_VARIABLE, listen, serve, url_of
 
     for override in overrides or ():
-        if override.partition("=")[0].strip() not in _KEYS:
-            raise ConfigError(f"--set {override}: this command takes {', '.join(_KEYS)}")
+        key = override.partition("=")[0].strip()
+        if key not in _KEYS and not f"{key}.".startswith(f"{_IMAGES}."):
+            raise ConfigError(f"--set {override}: this command takes {', '.join(_KEYS)}, {_IMAGES}")
     config = load_config(None, [f"model={json.dumps(model)}", *(overrides or ())])
     token = os.environ.get(TOKEN_VARIABLE)
 
@@ -56,4 +58,6 @@ def engine_app(config: "Config", token: str | None) -> "Application":
 
     weights = host.Host(model, config.engine, codec.decode)
     name = config.engine.model or config.model
-    return routes.Routes(weights, config.model, name, codec.stop_ids, codec.decode).app(token)
+    expand = codec.vision.expand if codec.vision else None
+    served = routes.Routes(weights, config.model, name, codec.stop_ids, codec.decode, expand)
+    return served.app(token)

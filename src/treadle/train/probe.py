@@ -7,6 +7,8 @@ to any of those than to the truth.
 
 import asyncio
 
+from msgspec.structs import replace
+
 from treadle.core.errors import EngineError
 from treadle.core.types import Trajectory
 from treadle.engines.base import Request, Sample
@@ -25,16 +27,38 @@ _OPENINGS = (
     "Let x be",
 )
 _TOKENS = 16
+_REPLAYS = 4
 _EXACT = 1e-3
 """A gap that float32 alone can make."""
 
 
-async def probe(server: Server, trainer: Trainer, temperature: float, limit: float) -> float:
-    """Returns the mean gap between the two. Raises `EngineError`, with the cure, on a mismatch."""
+async def probe(
+    server: Server, trainer: Trainer, temperature: float, limit: float, pictured: Request | None
+) -> float:
+    """Returns the mean gap between the two. Raises `EngineError`, with the cure, on a mismatch.
+
+    `pictured` is a request of the run's that has images. Equal ids do not prove equal pixels.
+    """
     requests = [
         Request(trainer.tokenizer.encode(text), _TOKENS, temperature, frozenset(), seed)
         for seed, text in enumerate(_OPENINGS)
     ]
+    other = "it runs other weights, or rounds more than engine.max_logprob_gap allows"
+    gap = await _compare(server, trainer, requests, limit, other)
+    if pictured is None:
+        return gap
+    size = min(_TOKENS, pictured.max_tokens)
+    again = Request(pictured.prompt_ids, size, temperature, frozenset(), 0, images=pictured.images)
+    requests = [replace(again, seed=seed) for seed in range(_REPLAYS)]
+    other = "it agrees on text alone, so it prepares or encodes images otherwise"
+    return max(gap, await _compare(server, trainer, requests, limit, other))
+
+
+async def _compare(
+    server: Server, trainer: Trainer, requests: list[Request], limit: float, other: str
+) -> float:
+    """`other` is the cause to give for a gap that no known fault explains."""
+    temperature = requests[0].temperature
     samples = await asyncio.gather(*map(server.generate, requests))
     if any(sample.logprobs is None for sample in samples):
         raise EngineError(f"sampling.temperature: {server.url} cannot sample at {temperature:g}")
@@ -51,7 +75,7 @@ async def probe(server: Server, trainer: Trainer, temperature: float, limit: flo
     elif trainer.has_adapter and await gap_at(temperature, adapter=False) < gap / 2:
         cause = "they are those of the model without its adapter"
     elif gap > limit / min(temperature or 1, 1):  # A low temperature magnifies rounding too.
-        cause = "it runs other weights, or rounds more than engine.max_logprob_gap allows"
+        cause = other
     if cause:
         raise EngineError(
             f"the logprobs of {server.url} differ from the trainer's by {gap:.3f} on average at "
@@ -65,4 +89,6 @@ def _path(request: Request, sample: Sample, temperature: float) -> Trajectory:
     mask = [0] * given + [1] * len(sample.ids)
     logprobs = sample.logprobs and [0.0] * given + sample.logprobs
     tokens, temperatures = request.prompt_ids + sample.ids, [temperature] * len(mask)
-    return Trajectory(tokens, mask, logprobs, temperatures, sample.policy_version)
+    return Trajectory(
+        tokens, mask, logprobs, temperatures, sample.policy_version, list(request.images)
+    )

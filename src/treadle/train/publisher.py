@@ -31,6 +31,12 @@ class Publisher:
         for server in self.engine.servers:
             if not server.fault and (self.published <= 2 or not server.probed):
                 with suppress(Outage):  # It is down now, so its turn comes again.
-                    gap = await probe(server, self.trainer, self.temperature, self.max_logprob_gap)
+                    gap = await probe(
+                        server,
+                        self.trainer,
+                        self.temperature,
+                        self.max_logprob_gap,
+                        self.engine.pictured,
+                    )
                     server.probed = True
                     log.info("%s agrees with the trainer: logprobs differ by %.1e", server.url, gap)

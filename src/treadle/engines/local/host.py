@@ -10,7 +10,6 @@ from typing import Any
 from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from treadle.core.errors import ModelError, describe
 from treadle.engines.base import Decode, EngineSettings, Request, Sample
@@ -46,7 +45,8 @@ class Host:
         self._worn: Adapter | None = None
         self._turn = asyncio.Lock()
         self.context_length = self._engine.context_length
-        self.vocabulary: int = model.module.get_input_embeddings().num_embeddings
+        self.vocabulary = model.vocabulary
+        self.placeholder: int | None = getattr(model.module.config, "image_token_id", None)
 
     async def generate(self, request: Request, adapter: Adapter | None) -> Sample:
         await self.wear(adapter)
@@ -105,7 +105,6 @@ class Host:
     def _load_base(self, source: str) -> None:
         self._wear(None)
         try:
-            saved = AutoModelForCausalLM.from_pretrained(source, dtype=self._model.dtype)
-            self._model.module.load_state_dict(saved.state_dict())
+            self._model.overwrite(source)
         except Exception as error:
             raise ModelError(f"cannot load {source}: {describe(error)}") from error

@@ -1,18 +1,21 @@
-"""The local engine behind vLLM's wire format: completions from ids, and new weights."""
+"""The local engine behind vLLM's wire format: completions from ids and images, and new weights."""
 
+import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from aiohttp import web
 from msgspec import Meta, Struct, field, structs
 
 from treadle.core.errors import ContextOverflow, ModelError, RequestError, TreadleError, describe
 from treadle.core.http import Refusal, json_response, make_app, read_json
-from treadle.core.types import Filters
+from treadle.core.images import read_url
+from treadle.core.types import Filters, Picture
 from treadle.engines.base import MIN_TEMPERATURE, Decode, Request, Sample
 from treadle.engines.local.host import Adapter, Host
 from treadle.engines.stops import trim
@@ -21,12 +24,14 @@ log = logging.getLogger(__name__)
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Id = Annotated[int, Meta(ge=0)]
+_Prompt = Annotated[list[_Id], Meta(min_length=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
+Expand: TypeAlias = Callable[[Sequence[int], Sequence[str], int], tuple[list[int], list[Picture]]]
+"""From ids with a placeholder for each URL, and the room that there is, to the model's prompt."""
 
-class _Completion(Struct):
-    prompt: Annotated[list[_Id], Meta(min_length=1)]
-    model: str | None = None
+
+class _Sampling(Struct):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -40,13 +45,35 @@ class _Completion(Struct):
     stop_token_ids: list[_Id] | None = None
     ignore_eos: bool = False
     logprobs: Literal[0] | None = None
-    return_token_ids: bool | None = None
-    return_weight_versions: bool = False
     # Not offered. To ignore them would be to answer another question.
     n: Literal[1] = 1
+    logit_bias: dict[str, float] | None = None
+
+
+class _Completion(_Sampling, kw_only=True):
+    prompt: _Prompt
+    model: str | None = None
+    return_token_ids: bool | None = None
+    return_weight_versions: bool = False
     stream: bool | None = None
     echo: bool | None = None
-    logit_bias: dict[str, float] | None = None
+
+
+class _Part(Struct):
+    type: Literal["image_url"]
+    url: str
+
+
+class _Generation(Struct):
+    token_ids: _Prompt
+    sampling_params: _Sampling
+    content_parts: list[_Part] | None = None
+    model: str | None = None
+    return_token_ids: bool | None = None
+    # Not offered either.
+    output_mode: Literal["tokens"] = "tokens"
+    features: None = None
+    stream: bool | None = None
 
 
 class _Unload(Struct):
@@ -73,14 +100,21 @@ class _Label(Struct):
 
 class Routes:
     def __init__(
-        self, host: Host, model: str, name: str, eos_ids: frozenset[int], decode: Decode
+        self,
+        host: Host,
+        model: str,
+        name: str,
+        eos_ids: frozenset[int],
+        decode: Decode,
+        expand: Expand | None,
     ) -> None:
-        """`name` is what clients call `model`."""
+        """`name` is what clients call `model`. A text model has no `expand`."""
         self._host = host
         self._model = model
         self._name = name
         self._eos_ids = eos_ids
         self._decode = decode
+        self._expand = expand
         self._adapters: dict[str, Adapter] = {}
         self._label = "default"
         self._paused = False
@@ -92,6 +126,7 @@ class Routes:
                 web.get("/health", self._health),
                 web.get("/v1/models", self._models),
                 web.post("/v1/completions", self._complete),
+                web.post("/inference/v1/generate", self._generate),
                 web.post("/v1/load_lora_adapter", self._load_adapter),
                 web.post("/v1/unload_lora_adapter", self._unload_adapter),
                 web.post("/pause", self._pause),
@@ -120,50 +155,98 @@ class Routes:
 
     async def _complete(self, http: web.Request) -> web.Response:
         body = await read_json(http, _Completion)
-        name, request, label = body.model or self._name, self._request(body), self._label
-        if self._paused:
-            raise Refusal(503, "generation is paused")
-        sample = await self._host.generate(
-            request, None if name == self._name else self._adapter(name)
-        )
+        _refuse(body, "stream", "echo")
+        request = self._request(body, body.prompt, [], body.max_tokens or 16)
+        sample, spans = await self._sample(request, body.model)
         choice = self._choice(request, sample)
         if body.logprobs is not None:
             choice["logprobs"] = {"token_logprobs": sample.logprobs}
         if body.return_token_ids:
             choice |= {"prompt_token_ids": request.prompt_ids, "token_ids": sample.ids}
         if body.return_weight_versions:
-            choice["weight_versions"] = [{"version": label, "start": 0, "end": len(sample.ids)}]
+            choice["weight_versions"] = spans
+        heading = {"id": f"cmpl-{secrets.token_hex(16)}", "object": "text_completion"}
+        return json_response(heading | self._reply(body.model, request, sample, choice))
+
+    async def _generate(self, http: web.Request) -> web.Response:
+        body = await read_json(http, _Generation)
+        _refuse(body, "stream")
+        options = body.sampling_params
+        ids, images = await asyncio.to_thread(self._prompt, body)
+        request = self._request(
+            options, ids, images, options.max_tokens or self._host.context_length
+        )
+        sample, spans = await self._sample(request, body.model)
+        choice = self._choice(request, sample) | {"token_ids": sample.ids, "weight_versions": spans}
+        del choice["text"]
+        if options.logprobs is not None:
+            pairs = zip(sample.ids, sample.logprobs or (), strict=True)
+            choice["logprobs"] = {"content": [{"token_id": i, "logprob": p} for i, p in pairs]}
+        heading = {
+            "request_id": f"generate-tokens-{secrets.token_hex(16)}",
+            "prompt_token_ids": ids if body.return_token_ids else None,
+        }
+        return json_response(heading | self._reply(body.model, request, sample, choice))
+
+    def _prompt(self, body: _Generation) -> tuple[list[int], list[Picture]]:
+        """Gives the images to the first placeholders. Any others are ordinary tokens."""
+        ids, parts = body.token_ids, body.content_parts
+        if not parts:
+            return ids, []
+        if self._expand is None:
+            raise RequestError(f"content_parts: {self._name} takes no images")
+        places = [place for place, id_ in enumerate(ids) if id_ == self._host.placeholder]
+        if len(places) < len(parts):
+            raise RequestError(f"token_ids: {len(places)} placeholders for {len(parts)} images")
+        urls, end = [read_url(part.url) for part in parts], places[len(parts) - 1] + 1
+        try:
+            expanded, images = self._expand(ids[:end], urls, self._host.context_length)
+        except ContextOverflow as overflow:
+            raise self._overflow(overflow.tokens) from None
+        return expanded + ids[end:], images
+
+    async def _sample(self, request: Request, model: str | None) -> tuple[Sample, list[Any]]:
+        """A reply, and which weights sampled which part of it."""
+        if self._paused:
+            raise Refusal(503, "generation is paused")
+        name, label = model or self._name, self._label
+        sample = await self._host.generate(
+            request, None if name == self._name else self._adapter(name)
+        )
+        return sample, [{"version": label, "start": 0, "end": len(sample.ids)}]
+
+    def _reply(
+        self, model: str | None, request: Request, sample: Sample, choice: dict[str, Any]
+    ) -> dict[str, Any]:
         given, sampled = len(request.prompt_ids), len(sample.ids)
         usage = {"prompt_tokens": given, "completion_tokens": sampled}
-        return json_response(
-            {
-                "id": f"cmpl-{secrets.token_hex(16)}",
-                "object": "text_completion",
-                "created": int(time.time()),
-                "model": name,
-                "choices": [choice],
-                "usage": usage | {"total_tokens": given + sampled},
-            }
+        return {
+            "created": int(time.time()),
+            "model": model or self._name,
+            "choices": [choice],
+            "usage": usage | {"total_tokens": given + sampled},
+        }
+
+    def _overflow(self, tokens: int) -> ContextOverflow:
+        return ContextOverflow(
+            f"prompt: {tokens} tokens leave no room in the maximum context length "
+            f"of {self._host.context_length}"
         )
 
-    def _request(self, body: _Completion) -> Request:
-        for option in ("stream", "echo", "logit_bias"):
-            if getattr(body, option):
-                raise RequestError(f"{option} is not supported")
-        if max(body.prompt) >= self._host.vocabulary:
-            raise RequestError(f"prompt: id {max(body.prompt)} is not in the vocabulary")
-        context = self._host.context_length
-        if (room := context - len(body.prompt)) < 1:
-            raise ContextOverflow(
-                f"prompt: {len(body.prompt)} tokens leave no room in the maximum context length "
-                f"of {context}"
-            )
+    def _request(
+        self, body: _Sampling, prompt: list[int], images: list[Picture], max_tokens: int
+    ) -> Request:
+        _refuse(body, "logit_bias")
+        if max(prompt) >= self._host.vocabulary:
+            raise RequestError(f"prompt: id {max(prompt)} is not in the vocabulary")
+        if (room := self._host.context_length - len(prompt)) < 1:
+            raise self._overflow(len(prompt))
         fields = structs.asdict(body)
         filters = {key: fields[key] for key in Filters.__struct_fields__ if fields[key] is not None}
         temperature = 1.0 if body.temperature is None else body.temperature
         return Request(
-            prompt_ids=body.prompt,
-            max_tokens=min(body.max_tokens or 16, room),
+            prompt_ids=prompt,
+            max_tokens=min(max_tokens, room),
             # Logits that overflow would fail their whole batch.
             temperature=temperature and max(temperature, MIN_TEMPERATURE),
             stop_ids=frozenset(body.stop_token_ids or ()).union(
@@ -172,6 +255,7 @@ class Routes:
             seed=secrets.randbits(63) if body.seed is None else body.seed,
             stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop or ()),
             filters=Filters(**filters),
+            images=images,
         )
 
     def _choice(self, request: Request, sample: Sample) -> dict[str, Any]:
@@ -238,6 +322,12 @@ class Routes:
         if name not in self._adapters:
             raise Refusal(404, f"there is no model or adapter named {name}")
         return self._adapters[name]
+
+
+def _refuse(body: Struct, *options: str) -> None:
+    for option in options:
+        if getattr(body, option):
+            raise RequestError(f"{option} is not supported")
 
 
 def _explain(http: web.Request, error: Exception) -> web.Response:

@@ -22,7 +22,7 @@ class _Generated(Struct):
 
 class AtroposVllm(Vllm):
     async def inspect(self) -> State:
-        await self.get("/bridge/is_paused")  # No other server has it. A pause only holds requests.
+        await self.get("/bridge/is_paused")  # No other server has this route.
         return State(UNKNOWN_CONTEXT, self.model, "", [])
 
     async def generate(self, request: Request, adapter: Parcel | None) -> Answer:

@@ -34,6 +34,8 @@ _LESSER_APIS: dict[str, type[Api]] = {"vllm": AtroposVllm, "sglang": SglangRoute
 class RemoteEngine:
     def __init__(self, servers: Sequence[Server], shelf: Shelf, retries: int) -> None:
         self.servers = servers
+        self.pictured: Request | None = None
+        """The last request with images that was answered, for the probe to ask again."""
         self._shelf = shelf
         self._retries = retries
         self._updating = asyncio.Lock()
@@ -53,7 +55,9 @@ class RemoteEngine:
                 await self._refresh(attempt)
             if server := self._choose(request.session):
                 with suppress(Outage):
-                    return await server.generate(request)
+                    sample = await server.generate(request)
+                    self.pictured = request if request.images else self.pictured
+                    return sample
         raise _failure(self.servers)
 
     async def update(self, version: Version, export: Export | None = None) -> None:

@@ -1,0 +1,103 @@
+"""Images on servers: what is sent, what happens if they see otherwise, and whole runs."""
+
+import json
+
+import pytest
+
+from helpers import letters_config, picture
+from servers import IMAGE
+from treadle import run
+from treadle.config import load_config
+from treadle.core.errors import EngineError
+from treadle.core.progress import Progress
+from treadle.engines.base import Request
+from treadle.store.status import read_status
+from treadle.tokens.vision import Vision
+
+WHOLE = {"do_image_splitting": False}
+SPLIT = {"do_image_splitting": True, "size": {"longest_edge": 64}}
+
+ENV = """
+import treadle
+from helpers import picture, showing
+
+class Letters(treadle.Env):
+    def tasks(self):
+        return [treadle.Task(str(n), "What is it?") for n in range(8)]
+
+    async def run(self, task, episode):
+        first = await episode.chat([showing(picture(int(task.id)), task.prompt)])
+        second = await episode.chat([*episode.messages, showing("And ", picture(9))])
+        return sum(c.isascii() and c.isalpha() for c in first.text + second.text) / 12
+"""
+
+
+@pytest.fixture
+def ask(connect, tiny_vision):
+    async def ask(server, options=WHOLE, **settings):
+        ids, images = Vision(str(tiny_vision), options).expand([1, IMAGE, 2], [picture(0)])
+        engine = await connect(server, model=tiny_vision, images=options, **settings)
+        return await engine.generate(Request(ids, 2, 1.0, frozenset(), 0, images=images))
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "cure"),
+    [
+        ("treadle", "run", f"--enable-scale-out --mm-processor-kwargs '{json.dumps(WHOLE)}'"),
+        ("vllm", "run", f"--enable-scale-out --mm-processor-kwargs '{json.dumps(WHOLE)}'"),
+        ("sglang", "run", f"--mm-process-config '{json.dumps({'image': WHOLE})}'"),
+        ("router", "outside", f"--mm-process-config '{json.dumps({'image': WHOLE})}'"),
+    ],
+)
+async def test_a_server_that_expands_an_image_otherwise_is_told_how_to_launch(
+    fleet, ask, tiny_vision, kind, weights, cure
+):
+    server = await fleet.start(kind, tiny_vision, images=SPLIT)
+    with pytest.raises(
+        EngineError, match=r"ids is not treadle's of 9\..*template\.images"
+    ) as caught:
+        await ask(server, weights=weights)
+    assert str(caught.value).endswith(cure)
+    assert kind == "treadle" or len(server.bodies) == 1
+    assert len((await ask(server, SPLIT, weights=weights)).ids) == 2
+
+
+async def test_a_vllm_without_the_route_for_images_is_told_how_to_launch(fleet, ask, tiny_vision):
+    with pytest.raises(EngineError, match=r"(?s)403.*vllm serve .* --enable-scale-out$"):
+        await ask(await fleet.start("vllm", tiny_vision, scale_out=False), {})
+
+
+async def test_atropos_s_server_is_sent_no_image(fleet, ask, tiny_vision):
+    with pytest.raises(EngineError, match="takes no images"):
+        await ask(await fleet.start("atropos", tiny_vision), weights="outside")
+
+
+@pytest.fixture
+def train(tmp_path, tiny_vision):
+    async def train(server, *overrides):
+        given = [f"engine.kind={server.kind}", f"engine.urls={server.url}", "eval.tasks=0"]
+        path = letters_config(tmp_path, tiny_vision, ENV)
+        config = load_config(path, [*given, "train.steps=2", *overrides])
+        await run.train(config, tmp_path / "run", Progress())
+        return read_status(tmp_path / "run")
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("treadle", "{}"), ("treadle", "null"), ("vllm", "{}"), ("sglang", "{}")]
+)
+async def test_a_vision_model_learns_on_policy_through_a_server(
+    fleet, train, tiny_vision, kind, lora
+):
+    status = await train(await fleet.start(kind, tiny_vision), f"train.lora={lora}")
+    assert [step.metrics["grad_norm"] > 0 for step in status.steps] == [True, True]
+    assert max(step.metrics["logprob_gap_max"] for step in status.steps) < 1e-3
+
+
+async def test_a_server_with_equal_ids_but_other_pixels_fails_the_probe(fleet, train, tiny_vision):
+    server = await fleet.start("vllm", tiny_vision, images={"do_rescale": False})
+    with pytest.raises(EngineError, match="agrees on text alone"):
+        await train(server)
