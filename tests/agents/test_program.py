@@ -133,7 +133,7 @@ async def test_our_fault_fails_the_episode_however_the_program_takes_it(attempt,
     ("second", "cause"),
     [
         ("TIMEOUT = 0.2; chat()", "gave up waiting for the engine"),
-        ("chat([{'type': 'image_url'}])[1]['choices']", "only text is accepted"),
+        ("chat([{'type': 'input_audio'}])[1]['choices']", "only text and images"),
         ("chat(temperature='hot')[1]['choices']", "temperature"),
     ],
 )

@@ -196,6 +196,18 @@ async def test_a_mount_is_read_only(backend, start, tmp_path):
     assert not (folder / "new").exists()
 
 
+async def test_a_writable_mount_keeps_what_any_user_writes(start, tmp_path):
+    folder = write_files(tmp_path / "shared", {"old": ""})
+    folder.chmod(0o777)
+    mounts = {"/out": folder, "/in": folder}
+    async with start(user="10001", mounts=mounts, writable=["/out"]) as box:
+        await box.run("echo kept >/out/new; touch /in/other")
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {
+        "old": "",
+        "new": "kept\n",
+    }
+
+
 async def test_episodes_share_nothing_and_leave_no_process(start):
     sleep = f"sleep 62.{uuid.uuid4().int}"
     async with start() as first, start() as second:

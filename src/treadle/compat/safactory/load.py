@@ -33,7 +33,8 @@ def load_pair(
     max_steps: int | None = None,
 ) -> Config:
     """`config` may be a folder of pairs. It, `start` and mounts' sources start from `root`."""
-    config, runners, repeats = _place(root, config), {}, 1
+    config, repeats = _place(root, config), 1
+    runners: dict[str, Any] = {}
     start = next((Path(str(v)) for k, v in reversed(overrides) if k == START_KEY), start)
     for path in _config_files(config):
         environments = _read(ConfigKeys, path).environments

@@ -65,7 +65,8 @@ class Rule:
 def _load(key: str, file: Path) -> Callable[..., Any]:
     sys.modules.setdefault("evaluator.eval_types", eval_types)
     names = plugins.resolve(key, f"{file}:__dict__", {})
-    if (entry := next(filter(callable, map(names.get, _ENTRIES)), None)) is None:
+    entry: Any = next(filter(callable, map(names.get, _ENTRIES)), None)
+    if entry is None:
         raise ConfigError(f"{key}: {file} has none of {', '.join(_ENTRIES)}")
     try:
         entry = entry() if inspect.isclass(entry) else entry
@@ -119,7 +120,8 @@ def _finite(name: str, number: float) -> float:
 
 
 def _trajectory(name: str, tree: Tree) -> Trajectory:
-    steps, given, sampled = [], 0, 0
+    steps: list[dict[str, Any]] = []
+    given = sampled = 0
     for index, turn in enumerate(tree.turns):
         given += len(tree.context(turn.parent)) + len(turn.prompt_ids)
         sampled += len(turn.sampled_ids)
