@@ -18,6 +18,8 @@ from treadle.core.types import Split, Step, Task, Version
 from treadle.envs.base import Env
 from treadle.envs.loading import load_env, usable_tasks
 from treadle.envs.terminal.env import Terminal
+from treadle.gateway.policy import Policy
+from treadle.gateway.relay import Relay
 from treadle.logs.base import Subject
 from treadle.logs.logger import Logger, check_installed
 from treadle.policy import open_policy
@@ -49,7 +51,8 @@ class Run:
     folder: Path
     progress: Progress
     stack: AsyncExitStack
-    env: Env
+    env: Env | None
+    """None if its groups come from outside."""
     tasks: dict[Split, dict[str, Task]]
     evaluated: dict[str, Task]
     ledger: Ledger | None
@@ -66,7 +69,7 @@ class Run:
         """Writes the config and the split. From here on the folder is a run."""
         ledger = self.ledger = self.ledger or self.stack.enter_context(write_run(self.folder))
         if not self.resumed:
-            if _has_results(ledger):
+            if ledger.has_results():
                 raise ConfigError(f"another process has started a run in {self.folder}")
             ledger.open_generation(self.config.to_data())
         if not (self.resumed and keep_config):
@@ -78,28 +81,38 @@ class Run:
         """From here on, progress also goes to the dashboards."""
         assert self.ledger is not None
         config, last = self.config, self.ledger.newest_saved()
+        runners = config.env.runner.values()
+        values = [*config.agent.env.values(), *(v for r in runners for v in r.env.values())]
         subject = Subject(
             self.folder,
             config.log,
             step=last.number if last else 0,
             config=config.model_dump(mode="json", include=_LOGGED),
-            secrets=[v for v in config.agent.env.values() if isinstance(v, str) and len(v) >= 8],
+            secrets=[v for v in values if isinstance(v, str) and len(v) >= 8],
             image_of=self.env.image_id if isinstance(self.env, Terminal) else None,
         )
         if config.log.dashboards:
             self.progress = self.stack.enter_context(closing(Logger(self.progress, subject)))
 
-    async def runner(
+    async def policy(
         self,
         checkpoint: Path | None,
         version: Version = 0,
         model: "LocalModel | None" = None,
         codec: ChatCodec | None = None,
-    ) -> Runner:
-        config = self.config
-        policy = await self.stack.enter_async_context(
-            open_policy(config, self.folder, checkpoint, version, model, codec)
+    ) -> Policy | Relay:
+        return await self.stack.enter_async_context(
+            open_policy(self.config, self.folder, checkpoint, version, model, codec)
         )
+
+    async def runner(
+        self, checkpoint: Path | None, version: Version = 0, codec: ChatCodec | None = None
+    ) -> Runner:
+        return self.runner_of(await self.policy(checkpoint, version, codec=codec))
+
+    def runner_of(self, policy: Policy | Relay) -> Runner:
+        assert self.env is not None
+        config = self.config
         return Runner(
             self.env,
             policy,
@@ -125,9 +138,13 @@ class Run:
 
 @asynccontextmanager
 async def open_run(
-    config: Config, folder: Path, progress: Progress, needs: Split, ledger: Ledger | None = None
+    config: Config,
+    folder: Path,
+    progress: Progress,
+    needs: Split | None,
+    ledger: Ledger | None = None,
 ) -> AsyncIterator[Run]:
-    """`ledger` is the folder's, if this process already writes it."""
+    """`ledger` is the folder's, if this process already writes it. With no `needs`, no tasks."""
     check_installed(config.log)
     async with AsyncExitStack() as stack:
         if ledger is None and (folder / DATABASE).exists():
@@ -135,13 +152,19 @@ async def open_run(
         if ledger and ledger.has_sessions():
             raise ConfigError(f"{folder} holds a gateway's sessions; give --run another folder")
         # A folder in which nothing was ever scored takes any config: the last one may be why.
-        resumed = ledger if ledger and _has_results(ledger) else None
+        resumed = ledger if ledger and ledger.has_results() else None
         if resumed:
             stored = resumed.config() or {}
             if stored.get("start_from") and not config.start_from:  # Only `train` has --from.
                 config = config.model_copy(update={"start_from": Path(stored["start_from"])})
             check_resumable(stored, config, folder, ("train.",) if needs == "eval" else ())
 
+        if needs is None:
+            progress.begin("loading the model")
+            yield Run(config, folder, progress, stack, None, {}, {}, ledger, resumed)
+            return
+        if config.atropos.used:
+            raise ConfigError("atropos: only `treadle train` runs Atropos environments")
         for name, endpoint in config.endpoints.items():
             endpoint.connect(name)  # A missing key should not wait for an episode to find it.
         env = load_env(config.env, config.agent, config.sandbox, config.seed)
@@ -161,7 +184,3 @@ async def open_run(
         progress.begin("loading the model")
         log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
         yield Run(config, folder, progress, stack, env, tasks, evaluated, ledger, resumed)
-
-
-def _has_results(ledger: Ledger) -> bool:
-    return "scored" in ledger.episode_counts()

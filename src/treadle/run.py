@@ -34,7 +34,7 @@ async def train(
 ) -> None:
     """With `outside`, the config's own environment is not loaded and nothing is held out."""
     _check_trainable(config)
-    async with open_run(config, folder, progress, "train") as run:
+    async with open_run(config, folder, progress, None if outside else "train") as run:
         config, settings = run.config, run.config.train
         codec = load_codec(config)
         model = load_model(config, config.start_from)
@@ -46,8 +46,7 @@ async def train(
 
         trainer = Trainer(model, codec.tokenizer, settings, config.seed)
         # The loop gives servers the trainer's weights, but an adapter needs its base there first.
-        runner = await run.runner(config.start_from if settings.lora else None, 0, model, codec)
-        policy = runner.policy
+        policy = await run.policy(config.start_from if settings.lora else None, 0, model, codec)
         assert isinstance(policy, Policy)
         ledger = run.begin()
         if last := recover(ledger) if run.resumed else None:
@@ -62,6 +61,7 @@ async def train(
                 source = await stack.enter_async_context(outside(run, policy, trainer, last))
                 evaluator = None
             else:
+                runner = run.runner_of(policy)
                 source = Episodes(ledger, run.scheduler(runner), trainer.objective, settings)
                 evaluator = run.evaluator(runner)
             await Loop(
@@ -76,6 +76,8 @@ def _check_trainable(config: Config) -> None:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all the same")
     if settings.loss != "sft" and settings.group_size < 2 and ":" not in settings.advantage:
         raise ConfigError("train.group_size: episodes are compared, so it must be at least 2")
+    if config.engine.weights == "outside":
+        raise ConfigError("engine.weights: `train` gives the servers their weights, so use `run`")
     if config.engine.kind == "openai":
         raise ConfigError(
             "engine.kind: an openai endpoint does not say which tokens it sampled, so nothing can "

@@ -80,8 +80,7 @@ def export(
     ):
         if misplaced:
             raise ConfigError(problem)
-    shape = rows.value if rows else None
-    options = Options(positive, top, margin, max_tokens, limit, shape, tokenizer, images)
+    options = Options(positive, top, margin, max_tokens, limit, rows, tokenizer, images)
     if not write(run, form, split, min_reward, sys.stdout.buffer, options):
         enough = "" if min_reward is None else f" with a reward of {min_reward:g} or more"
         if positive or margin is not None or max_tokens:

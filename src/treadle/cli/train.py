@@ -23,5 +23,10 @@ def train(
     loaded = read_config(config, overrides)
     if start:
         loaded = loaded.model_copy(update={"start_from": start.resolve()})
-    work(lambda progress: runs.train(loaded, run, progress))
+    if loaded.atropos.used:
+        from treadle.compat.atropos import training
+
+        work(lambda progress: training.train(loaded, run, progress))
+    else:
+        work(lambda progress: runs.train(loaded, run, progress))
     report.trained(run)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -12,8 +11,8 @@ class Options:
     margin: float | None = None
     max_tokens: int | None = None
     limit: int | None = None
-    rows: Literal["messages", "text"] | None = None
-    """One of the two shapes that Atropos's data generators write, in place of treadle's."""
+    rows: str | None = None
+    """`text` or `messages`: the rows of Atropos's data generators, in place of treadle's."""
     tokenizer: str | None = None
     images: Path | None = None
     """A folder for images' files."""

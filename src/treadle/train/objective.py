@@ -63,7 +63,7 @@ class Objective:
         self.supervised = settings.loss == "sft"
         self._loss = plugins.resolve("train.loss", settings.loss, losses)
         self._advantage = plugins.resolve("train.advantage", settings.advantage, advantages)
-        self._skips = settings.skip_equal_scores
+        self.skips = settings.skip_equal_scores
         self._compares = settings.advantage in advantages
         # A user's function that cannot work should say so before any episode is paid for.
         self._advantages([0.0, 1.0])
@@ -89,7 +89,7 @@ class Objective:
         # Rounding is no preference, and Adam would make a full-sized step of it.
         equal = self._compares and math.isclose(min(scores), max(scores), **_ROUNDING)
         found = [0.0] * len(scores) if equal else self._advantages(scores)
-        return Skip.NO_VARIANCE if self._skips and not any(found) else found
+        return Skip.NO_VARIANCE if self.skips and not any(found) else found
 
     def loss(self, inputs: LossInputs) -> Tensor:
         try:
