@@ -18,6 +18,7 @@ from treadle.core.types import Split, Step, Task, Version
 from treadle.envs.base import Env
 from treadle.envs.loading import load_env, usable_tasks
 from treadle.envs.terminal.env import Terminal
+from treadle.gateway.forward import Forward
 from treadle.gateway.policy import Policy
 from treadle.gateway.relay import Relay
 from treadle.logs.base import Subject
@@ -110,7 +111,7 @@ class Run:
     ) -> Runner:
         return self.runner_of(await self.policy(checkpoint, version, codec=codec))
 
-    def runner_of(self, policy: Policy | Relay) -> Runner:
+    def runner_of(self, policy: Policy | Relay | Forward) -> Runner:
         assert self.env is not None
         config = self.config
         return Runner(
