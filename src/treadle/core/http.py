@@ -54,13 +54,15 @@ async def read_body(request: web.Request, limit_mb: int = MAX_BODY_MB) -> bytes:
     too_large = Refusal(413, f"the body is larger than the limit of {limit_mb} MiB")
     if (request.content_length or 0) > limit:
         raise too_large
+    chunks, size = [], 0
     try:
-        body = await request.clone(client_max_size=limit).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async for chunk in request.content.iter_any():
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+            chunks.append(chunk)
     except web.RequestPayloadError as error:
         raise Refusal(400, f"the body is not valid: {error}") from None
-    encoding = request.headers.get("Content-Encoding", "identity").lower()
+    body, encoding = b"".join(chunks), request.headers.get("Content-Encoding", "identity").lower()
     if body and encoding != "identity":
         body = _inflate(body, encoding, limit + 1)
     if len(body) > limit:
@@ -157,7 +159,7 @@ def _admit(request: web.Request, token: str | None) -> None:
         if not any(hmac.compare_digest(key, _bytes(token)) for key in _keys(request)):
             raise Refusal(401, "the API key is not this server's token", "invalid_api_key")
     # A web page reaches loopback too: openly, or under a name that was rebound to it.
-    elif _from_a_page(request) or not _is_loopback(request.url.host or ""):
+    elif _from_another_site(request) or not _is_loopback(request.url.host or ""):
         raise Refusal(
             403,
             "without a token, this server answers no web page and no host name but loopback's; "
@@ -175,13 +177,13 @@ def _keys(request: web.Request) -> Iterator[bytes]:
             yield base64.b64decode(credentials).partition(b":")[2]
 
 
-def _from_a_page(request: web.Request) -> bool:
+def _from_another_site(request: web.Request) -> bool:
     """A page's images and links send no Origin. `none` is an address that the user typed."""
-    headers = request.headers
+    headers, own = request.headers, f"{request.scheme}://{request.host}/"
     return (
         "Origin" in headers
-        or "Referer" in headers
-        or headers.get("Sec-Fetch-Site", "none") != "none"
+        or not headers.get("Referer", own).startswith(own)
+        or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
     )
 
 

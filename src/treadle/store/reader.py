@@ -193,7 +193,7 @@ class Reader:
 
     def scored_json(self, group: int) -> bytes:
         """The same, encoded."""
-        return self._post(group) or msgspec.json.encode(self.scored_data(group))
+        return self._post(group) or scored.encode(self.scored_data(group))
 
     def group_episodes(self, group: int) -> list[StoredEpisode]:
         return list(self._episodes("e.group_id = :id ORDER BY e.slot, e.id", id=group))

@@ -153,6 +153,69 @@ MIGRATIONS = [
         SELECT generation, '', count(*), 0, 1 FROM groups WHERE state = 'handed' GROUP BY 1;
     UPDATE groups SET delivery = (SELECT id FROM deliveries WHERE generation = groups.generation)
         WHERE state = 'handed';
+    -- Totals that triggers keep, so that a large run is viewed as quickly as a small one.
+    CREATE TABLE tallies (
+        generation INTEGER NOT NULL,
+        kind TEXT NOT NULL,  -- episodes or groups
+        state TEXT NOT NULL,
+        reason TEXT NOT NULL,
+        n INTEGER NOT NULL,
+        PRIMARY KEY (generation, kind, state, reason)
+    ) WITHOUT ROWID;
+    INSERT INTO tallies SELECT generation, 'episodes', state, coalesce(failure, ''), count(*)
+        FROM episodes GROUP BY 1, 3, 4;
+    INSERT INTO tallies SELECT generation, 'groups', state, coalesce(reason, ''), count(*)
+        FROM groups GROUP BY 1, 3, 4;
+    CREATE TRIGGER episode_added AFTER INSERT ON episodes BEGIN
+        INSERT INTO tallies VALUES (new.generation, 'episodes', new.state, '', 1)
+        ON CONFLICT DO UPDATE SET n = n + 1;
+    END;
+    CREATE TRIGGER episode_moved AFTER UPDATE OF state ON episodes BEGIN
+        INSERT INTO tallies VALUES
+            (old.generation, 'episodes', old.state, coalesce(old.failure, ''), -1),
+            (new.generation, 'episodes', new.state, coalesce(new.failure, ''), 1)
+        ON CONFLICT DO UPDATE SET n = n + excluded.n;
+    END;
+    CREATE TRIGGER group_added AFTER INSERT ON groups BEGIN
+        INSERT INTO tallies VALUES (new.generation, 'groups', new.state, '', 1)
+        ON CONFLICT DO UPDATE SET n = n + 1;
+    END;
+    CREATE TRIGGER group_moved AFTER UPDATE OF state ON groups BEGIN
+        INSERT INTO tallies VALUES
+            (old.generation, 'groups', old.state, coalesce(old.reason, ''), -1),
+            (new.generation, 'groups', new.state, coalesce(new.reason, ''), 1)
+        ON CONFLICT DO UPDATE SET n = n + excluded.n;
+    END;
+    CREATE TABLE passes (  -- of each group that is no longer open
+        generation INTEGER NOT NULL,
+        task TEXT NOT NULL,
+        group_id INTEGER NOT NULL,
+        scored INTEGER NOT NULL,
+        passed INTEGER NOT NULL,
+        PRIMARY KEY (generation, task, group_id)
+    ) WITHOUT ROWID;
+    CREATE TABLE standings (  -- the same, by task
+        generation INTEGER NOT NULL,
+        task TEXT NOT NULL,
+        scored INTEGER NOT NULL,
+        passed INTEGER NOT NULL,
+        PRIMARY KEY (generation, task)
+    ) WITHOUT ROWID;
+    CREATE INDEX standings_by_rate ON standings (generation, 1.0 * passed / scored);
+    CREATE TRIGGER passes_added AFTER INSERT ON passes BEGIN
+        INSERT INTO standings VALUES (new.generation, new.task, new.scored, new.passed)
+        ON CONFLICT DO UPDATE SET scored = scored + new.scored, passed = passed + new.passed;
+    END;
+    CREATE TRIGGER group_closed AFTER UPDATE OF state ON groups WHEN old.state = 'open' BEGIN
+        INSERT INTO passes SELECT new.generation, new.task, new.id, count(*), sum(passed)
+        FROM episodes WHERE group_id = new.id AND reward IS NOT NULL GROUP BY group_id
+        ON CONFLICT DO NOTHING;
+    END;
+    INSERT INTO passes SELECT g.generation, g.task, g.id, count(*), sum(e.passed)
+        FROM groups g JOIN episodes e ON e.group_id = g.id
+        WHERE g.state != 'open' AND e.reward IS NOT NULL GROUP BY g.id;
+    CREATE INDEX groups_by_task ON groups (generation, task) WHERE task IS NOT NULL;
+    CREATE INDEX steps_by_number ON steps (generation, number) WHERE state != 'rolled back';
     """,
 ]
 

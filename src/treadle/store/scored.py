@@ -1,7 +1,7 @@
 """A group as outside programs send and take it, which is Atropos's `ScoredData`."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
@@ -50,9 +50,14 @@ class ScoredData:
     distill_logprobs: Items[Items[Items[FiniteFloat]]] | None = None
 
 
+def encode(data: ScoredData) -> bytes:
+    """With every key, which trainers count on. Given `data` itself, msgspec omits unset ones."""
+    return msgspec.json.encode({field.name: getattr(data, field.name) for field in fields(data)})
+
+
 def pack(data: ScoredData) -> bytes:
     """JSON, so that it is served without being parsed; deflated, which halves the time to sync."""
-    return isal_zlib.compress(msgspec.json.encode(data), 1)
+    return isal_zlib.compress(encode(data), 1)
 
 
 def unpack(packed: bytes) -> bytes:

@@ -236,7 +236,7 @@ async def test_gzip_goes_both_ways(server):
 
 
 async def test_inflating_stops_at_the_limit(server, monkeypatch):
-    monkeypatch.setattr(api, "MAX_BODY_MB", 1)
+    monkeypatch.setattr(api, "MAX_GROUPS_MB", 1)
     body, zipped = gzip.compress(b" " * (64 << 20), 6), {"Content-Encoding": "gzip"}
     tracemalloc.start()
     refusal = await server.call("POST", "/scored_data", 413, data=body, headers=zipped)
@@ -406,7 +406,11 @@ async def test_no_browser_can_drive_it(server, path):
         await server.get(path, 403, headers=headers)
     assert (await server.client.head(server.url + path)).status == 405
     await server.get("/status", 403, headers={"Sec-Fetch-Site": "same-site"})
+    await server.get("/status", 403, headers={"Referer": f"{server.url}0/"})
     await server.get("/status", headers={"Sec-Fetch-Site": "none", "User-Agent": "Mozilla/5.0"})
+    await server.get(
+        "/status", headers={"Sec-Fetch-Site": "same-origin", "Referer": f"{server.url}/"}
+    )
     assert await server.batch(headers={"Sec-Fetch-Mode": "cors"}) == [0, 1]  # As Node sends.
 
 

@@ -123,7 +123,10 @@ async def test_kills_lose_nothing_and_with_keys_repeat_nothing(tmp_path):
             posters = [asyncio.create_task(post(keyed)) for keyed in (True, True, False)]
             trainers = [asyncio.create_task(train(keyed)) for keyed in (True, False)]
             for _ in range(KILLS):
-                await asyncio.sleep(rng.uniform(0.02, 0.12))
+                enough = len(delivered[True]) + 6  # So that a busy machine does as much.
+                while len(delivered[True]) < enough:
+                    await asyncio.sleep(0.005)
+                await asyncio.sleep(rng.uniform(0, 0.02))
                 await server.kill()
                 await server.start()
             posting = False

@@ -11,7 +11,14 @@ from aiohttp.typedefs import Handler
 from isal import isal_zlib
 
 from treadle.compat.atropos.hub import Hub
-from treadle.compat.atropos.wire import EnvId, EnvRegistration, Invalid, Registration, parse
+from treadle.compat.atropos.wire import (
+    EnvId,
+    EnvRegistration,
+    Invalid,
+    Registration,
+    parse,
+    parse_groups,
+)
 from treadle.core import http
 from treadle.core.errors import RequestError, describe
 from treadle.core.http import Refusal, json_response
@@ -22,7 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_BODY_MB = 128
+MAX_GROUPS_MB = 128
 """Once inflated. A list of groups, or one with a teacher's top logprobs, is far above a chat."""
 MAX_KEY = 256
 
@@ -119,7 +126,7 @@ class _Routes:
         return json_response(self._hub.env_status(env.env_id))
 
     async def post_one(self, request: web.Request) -> web.Response:
-        data = await _read(request, ScoredData)
+        data = parse_groups(await http.read_body(request, MAX_GROUPS_MB), ScoredData)
         try:
             [held] = self._hub.post([data], _key(request))
         except Invalid as error:
@@ -129,7 +136,7 @@ class _Routes:
         return json_response({"status": "buffered", "buffer_size": held})
 
     async def post_many(self, request: web.Request) -> web.Response:
-        groups = await _read(request, Items[ScoredData])
+        groups = parse_groups(await http.read_body(request, MAX_GROUPS_MB), Items[ScoredData])
         reply = {"status": "received", "groups_processed": len(groups)}
         if held := [size for size in self._hub.post(groups, _key(request)) if size is not None]:
             reply |= {"buffered": len(held), "last_buffer_size": held[-1]}
@@ -174,7 +181,7 @@ def _explained(handler: Handler, hub: Hub) -> Handler:
 
 
 async def _read(request: web.Request, kind: type[T]) -> T:
-    return parse(await http.read_body(request, MAX_BODY_MB), kind)
+    return parse(await http.read_body(request, 1), kind)
 
 
 def _key(request: web.Request) -> str | None:

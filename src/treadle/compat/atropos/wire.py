@@ -4,10 +4,12 @@ Atropos reads its requests with pydantic, so the same is done here: `true` is a 
 token, and an error has the shape that its clients print.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
 
+import msgspec
 from pydantic import Field, TypeAdapter, ValidationError
 
 from treadle.core.errors import RequestError
@@ -65,6 +67,13 @@ def parse(body: bytes, kind: type[T]) -> T:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise Invalid(first["loc"], first["msg"], first["type"]) from None
+
+
+def parse_groups(body: bytes, kind: type[T]) -> T:
+    """Nearly all groups are strictly of their type, and msgspec reads those in half the time."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(body, type=kind)
+    return parse(body, kind)
 
 
 def check_group(data: ScoredData) -> None:
