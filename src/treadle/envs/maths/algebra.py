@@ -16,6 +16,7 @@ from treadle.envs.maths.notation import rounds_to
 _NORMALISE = NormalizationConfig(malformed_operators=True, boxed="none")
 _DIGITS = 50
 _CLOSE = 1e-30
+_MAX_EXPONENT = 10**7
 _KNOWN = [
     (r"\frac{3\sqrt{8}}{4} + 2.5\pi - 1", r"3/\sqrt{2} + (5/2)*\pi - 1^{3}"),
     (r"(x+1)^2 - \sin^2(x)", r"x^2 + 2x + \cos^2(x)"),
@@ -41,6 +42,8 @@ def readable(latex: str) -> bool:
 def equal(given: str, wanted: str) -> bool:
     """Raises whatever the parser does at text that it cannot read."""
     one, other = _parse(given), _parse(wanted)
+    if _towers(one) and not _towers(other):
+        return False
     if _is_number(one) and _is_number(other):
         a, b = one.evalf(_DIGITS), other.evalf(_DIGITS)
         if _is_settled(a) and _is_settled(b) and abs(a - b) > _CLOSE * abs(b):
@@ -58,6 +61,12 @@ def _parse(latex: str) -> Any:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, sympy.Expr) and bool(value.is_number)
+
+
+def _towers(value: Any) -> bool:
+    """Whether a power in it is too large to work out. The time limit would say so, but later."""
+    powers = (part for part in sympy.postorder_traversal(value) if isinstance(part, sympy.Pow))
+    return any(p.exp.is_number and abs(p.exp.evalf()) > _MAX_EXPONENT for p in powers)
 
 
 def _is_settled(value: Any) -> bool:

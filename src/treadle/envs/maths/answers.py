@@ -11,10 +11,11 @@ _INK = re.compile(r"\S")
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d++)(?:\.\d++)?|\.\d++"
 _GROUP = r"\s?\{(?:[^{}]|\{[^{}]{0,40}\}){1,40}\}"
 _SYMBOL = rf"π|\\pi\b|\bpi\b|√\d++|\\sqrt{_GROUP}|sqrt\(\d++\)|\\[dt]?frac{_GROUP}{_GROUP}"
-_MARKED = re.compile(rf"(?<!#)####[ \t]*+([-\u2212]?\$?(?:{_NUMBER}))[ \t\r]*+$", re.MULTILINE)
+_MARKED = re.compile(rf"(?m)(?<!#)####[ \t]*+([-\u2212]?\$?(?:{_NUMBER}))[ \t\r]*+$")
 # Not the 2 of `cm^2`, and not just the 3 of `5√3`.
 _BARE = re.compile(
-    rf"(?<![\w^])(?<!\^\{{)[-\u2212]?(?:{_NUMBER}|{_SYMBOL})(?: ?\*? ?(?:{_SYMBOL})|/(?:{_NUMBER}))*+"
+    rf"(?<![\w^])(?<!\^\{{)[-\u2212]?(?:{_NUMBER}|{_SYMBOL})"
+    rf"(?: ?\*? ?(?:{_SYMBOL})|/(?:{_NUMBER}))*+"
 )
 
 

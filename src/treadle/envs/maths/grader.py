@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import lru_cache
+from itertools import accumulate
 
 from treadle.core.errors import TaskError
 from treadle.envs.maths.answers import final_answer
@@ -21,9 +22,13 @@ from treadle.envs.maths.pool import WORKERS, ask
 
 MAX_LENGTH = 1000
 """Of an answer or a reference, in characters."""
+MAX_DEPTH = 12
+"""Of brackets. sympy's time doubles with each fraction in a fraction."""
 
 _WORDS = re.compile(r"[^\W\d_]{3,}|[^\W\d_]{2,}(?:[ '-][^\W\d_]+)+")
-_PROSE = re.compile(r"(?<![\\a-zA-Z{])(?!and\b)[a-zA-Z]{3,}")
+_PROSE = re.compile(
+    r"(?<![\\a-zA-Z{])(?!and |or )(?:[a-zA-Z]{4}|[a-zA-Z]{2,} (?!and |or )[a-z]{2})"
+)
 _MISSING = {"", "nan", "none", "null", "n/a"}
 # Not the loop's own threads, which slow gradings would take from everything else.
 _THREADS = ThreadPoolExecutor(4 * WORKERS, "maths")
@@ -52,7 +57,7 @@ async def check_reference(reference: str) -> None:
 
 def _same(answer: str, reference: str) -> bool:
     expected = _usable(reference)
-    if len(answer) > MAX_LENGTH:
+    if _too_large(answer):
         return False
     given = tidy(final_answer(answer) or answer)
     (name, values), (wanted_name, wanted) = sides(given), sides(expected)
@@ -87,6 +92,11 @@ def _matches(given: str, wanted: str) -> bool:
     return given == wanted or (bool(given) and ask("equal", given, wanted))
 
 
+def _too_large(text: str) -> bool:
+    depths = accumulate((mark in "{([") - (mark in "})]") for mark in text)
+    return len(text) > MAX_LENGTH or max(depths, default=0) > MAX_DEPTH
+
+
 def _usable(reference: object) -> str:
     if isinstance(reference, bool) or not isinstance(reference, str | int | float):
         raise TaskError(f"the reference answer should be text or a number, not {reference!r:.40}")
@@ -96,8 +106,10 @@ def _usable(reference: object) -> str:
 
 @lru_cache(4096)
 def _read_reference(written: str) -> str:
-    if len(written) > MAX_LENGTH:
-        raise TaskError(f"the reference answer is longer than {MAX_LENGTH} characters")
+    if _too_large(written):
+        raise TaskError(
+            f"the reference answer has over {MAX_LENGTH} characters or {MAX_DEPTH} nested brackets"
+        )
     text = tidy(written)
     if text.lower() in _MISSING and "\\" not in written:
         raise TaskError(f"the reference answer is empty: {written!r}")

@@ -4,8 +4,11 @@
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+_Rules: TypeAlias = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 
@@ -80,14 +83,14 @@ _SIGNS = str.maketrans(
         "θ": r"\theta ",
     }
 )
-_SPACING = [
+_SPACING: _Rules = [
     (r"(?<=\d)(?<![_^]\d)(?:\{,\}|,\\!|\\,| ) ?(?=\d{3}(?!\d))", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\\displaystyle|\\(?:left|right|[bB]igg?)(?![a-zA-Z])", " "),
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
     (r"\s+", " "),
     (r"(?<!\\) ?([{}]) ?(?=[{}])|(?<=\{) | (?=[{}])", r"\1"),
 ]
-_SPELLING = [
+_SPELLING: _Rules = [
     (rf"{_TEXT}\{{([^{{}}]*)\}}|\\rm\b", r" \1 "),
     (r"\\(?:boxed|fbox)\{(.*)\}", r"\1"),
     (r"\s+", " "),
@@ -106,9 +109,11 @@ _SPELLING = [
     (r"^([-+]) ", r"\1"),
     (r"^\+", ""),
 ]
-_STRUCTURE = [
+_STRUCTURE: _Rules = [
     (r"(\\sqrt(?:\[\d+\])?) ?(?:\(((?:[^()]|\([^()]*\))*)\)|([\d.]+))", r"\1{\2\3}"),
     (r"(?<=\d)e(?=-?\d+$)", "E"),
+    # The parser would take a tower from the left.
+    (r"\^ ?([\d.]+(?: ?\^ ?[\d.]+)+)", lambda tower: _nested(tower[1].split("^"))),
     (r"\^ ?(-[\d.]+)", r"^{\1}"),
     (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"(?<![\d._^])(\d+) (\d+) ?/ ?(\d+)", r"\1\\frac{\2}{\3}"),
@@ -168,7 +173,11 @@ def rounds_to(value: Fraction, written: str) -> bool:
     return digits > 0 and Fraction(written) * scale == (digits if value > 0 else -digits)
 
 
-def _rewrite(text: str, rules: list[tuple[str, str]]) -> str:
+def _nested(exponents: list[str]) -> str:
+    return "".join(f"^{{{exponent}" for exponent in exponents) + "}" * len(exponents)
+
+
+def _rewrite(text: str, rules: _Rules) -> str:
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text)
     return text

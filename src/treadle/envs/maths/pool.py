@@ -100,6 +100,7 @@ def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "treadle.envs.maths.worker"],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
                 stdin=theirs.fileno(),
                 stdout=errors,
                 stderr=errors,
