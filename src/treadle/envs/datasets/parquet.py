@@ -17,19 +17,19 @@ _BATCH_ROWS = 256
 
 class Parquet(Table):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._footer = path, None
         with self._open(str(path)) as file:
             self.columns = file.schema_arrow.names
-            self._footer = file.metadata
-        self._groups = [self._footer.row_group(n) for n in range(self._footer.num_row_groups)]
-        self._starts: list[int] = [0, *accumulate(group.num_rows for group in self._groups)]
+            self._footer, self._stamp = file.metadata, _stamp(path)
+            sizes = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
+            self._starts: list[int] = [0, *accumulate(sizes)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def scan(self, columns: Sequence[str]) -> Iterator[Row]:
         with self._open(str(self.path)) as file:
-            for group in range(len(self._groups)):
+            for group in range(file.num_row_groups):
                 for batch in self._batches(file, group, columns):
                     yield from batch.to_pylist()
 
@@ -37,7 +37,7 @@ class Parquet(Table):
         group = bisect_right(self._starts, index) - 1
         ahead = index - self._starts[group]
         with self._open(self.where(index)) as file:
-            if not file.metadata.equals(self._footer):
+            if _stamp(self.path) != self._stamp:
                 raise ConfigError(f"{self.where(index)}: the file has changed since it was opened")
             # Parquet cannot seek within a row group, so the rows before are read and dropped.
             for batch in self._batches(file, group, columns):
@@ -47,10 +47,10 @@ class Parquet(Table):
         raise ConfigError(f"{self.where(index)} is missing from its row group")
 
     def _batches(self, file: Any, group: int, columns: Sequence[str]) -> Any:
-        about = self._groups[group]
+        about = file.metadata.row_group(group)
         rows = _BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)
         present = [name for name in columns if name in self.columns]
-        return file.iter_batches(min(max(rows, 1), _BATCH_ROWS), [group], present, False)
+        return file.iter_batches(min(rows + 1, _BATCH_ROWS), [group], present, use_threads=False)
 
     @contextmanager
     def _open(self, where: str) -> Iterator[Any]:
@@ -62,8 +62,13 @@ class Parquet(Table):
             ) from error
         try:
             with parquet.ParquetFile(
-                self.path, buffer_size=_BUFFER_BYTES, pre_buffer=False
+                self.path, metadata=self._footer, buffer_size=_BUFFER_BYTES, pre_buffer=False
             ) as file:
                 yield file
         except (ArrowException, OSError, ValueError) as error:
             raise ConfigError(f"{where} cannot be read as Parquet: {describe(error)}") from error
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

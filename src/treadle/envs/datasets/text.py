@@ -32,7 +32,9 @@ def read_lines(path: Path) -> Iterator[tuple[Line, Row]]:
                 where, data = f"{path}, line {number}", text.encode()
                 if len(data) > limit:
                     raise ConfigError(f"{where} is longer than the limit of {LIMIT_MB} MiB")
-                if (text := _bare(text)) and not text.startswith("//"):
+                if (text := _bare(text)) == "[":
+                    raise ConfigError(f"{where} opens a list; a file of JSON should end in .json")
+                if text and not text.startswith("//"):
                     line = Line(number, start, len(data), zlib.crc32(data))
                     yield line, _row(_json(text, where), where)
                 start += len(data)
@@ -101,7 +103,7 @@ def open_json(path: Path) -> Table:
     # Hugging Face's `to_json` writes JSON Lines under this name.
     if first.startswith("{") and first.endswith("}"):
         return Lines(path)
-    return Listed(path, _json(text, str(path)))
+    return Listed(path, _json(text, str(path)) if first else [])
 
 
 def open_yaml(path: Path) -> Table:
