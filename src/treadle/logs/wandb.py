@@ -53,7 +53,10 @@ def open_run(home: Path, **options: Any) -> Iterator[wandb.Run]:
             os.environ[name] = defaults[name]
             stack.callback(os.environ.pop, name)
         stack.callback(wandb.teardown)
-        yield stack.enter_context(_connect(options, home))
+        run = _connect(options, home)
+        # Not `with run`, which prints the traceback of whatever ends it, even Ctrl-C.
+        stack.push(lambda error, *_: run.finish(exit_code=int(error is not None)))
+        yield run
 
 
 @dataclass

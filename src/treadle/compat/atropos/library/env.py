@@ -12,9 +12,10 @@ import yaml
 
 from treadle.compat.atropos.library import files, flags
 from treadle.compat.atropos.library.dashboard import wandb_run
-from treadle.compat.atropos.library.serving import Serving
+from treadle.compat.atropos.library.serving import MOST_FAILURES, Serving
 from treadle.compat.atropos.library.settings import BaseEnvConfig, ServerBaseline, Servers
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, TreadleError
+from treadle.core.plugins import locate
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,12 @@ log = logging.getLogger(__name__)
 class BaseEnv(Serving):
     @classmethod
     def config_init(cls) -> tuple[BaseEnvConfig, Servers]:
-        return cls.env_config_cls(), ServerBaseline()
+        kind = cls.env_config_cls
+        # Some environments name their config's class only in their constructor.
+        named = getattr(cls.__init__, "__annotations__", {}).get("config")
+        return (
+            named if isinstance(named, type) and issubclass(named, kind) else kind
+        )(), ServerBaseline()
 
     @classmethod
     def cli(cls) -> NoReturn:
@@ -35,7 +41,7 @@ class BaseEnv(Serving):
                 launch.point_at(stack.enter_context(serve_model(launch.model, launch.overrides)))
             if launch.command == "evaluate" and (folder := launch.config.data_dir_to_save_evals):
                 _save_config(launch, Path(folder))
-            env = cls(**launch.arguments())
+            env = launch.build(cls)
             try:
                 asyncio.run(_stoppable(env, launch.command))
             except (KeyboardInterrupt, asyncio.CancelledError):
@@ -61,12 +67,20 @@ class BaseEnv(Serving):
             await self.evaluate()
 
     async def __process(self) -> None:
-        self.curr_step, wanted = 0, self.config.total_steps
+        self.curr_step, wanted, failures = 0, self.config.total_steps, 0
         while self.curr_step != wanted and (item := await self.get_next_item()) is not None:
-            groups, _ = await self.collect_trajectories(item)
+            await asyncio.sleep(0)  # Or an environment that never waits could not be stopped.
+            try:
+                groups, _ = await self.collect_trajectories(item)
+            except Exception as error:
+                # Some environments fail on a group in which no reply has the form they asked for.
+                if isinstance(error, TreadleError) or (failures := failures + 1) == MOST_FAILURES:
+                    raise
+                log.warning("an item failed with %s", locate(error))
+                continue
+            failures = 0
             if not groups:
                 log.info("an item gave no group, so another is taken")
-                await asyncio.sleep(0)  # Or an environment that never waits could not be stopped.
                 continue
             await self.handle_send_to_api(
                 await self.postprocess_histories(groups),

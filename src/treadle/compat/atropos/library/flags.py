@@ -1,5 +1,6 @@
 """From a command line to an environment's configs: flags beat YAML, which beats `config_init`."""
 
+import inspect
 import logging
 import os
 import sys
@@ -57,10 +58,16 @@ class Launch:
     model_url: str | None
     overrides: list[str]
 
-    def arguments(self) -> dict[str, Any]:
-        """For the environment's constructor."""
-        teachers = {} if self.teachers is None else {"teacher_server_configs": self.teachers}
-        return {"config": self.config, "server_configs": self.servers, **self.switches, **teachers}
+    def build(self, kind: Any) -> Any:
+        """Many constructors leave some of `BaseEnv`'s arguments out, or rename them."""
+        offered: dict[str, Any] = dict(self.switches)
+        if self.teachers:
+            kind.configured_teachers = offered["teacher_server_configs"] = self.teachers
+        signature = inspect.signature(kind)
+        taken = {name: value for name, value in offered.items() if name in signature.parameters}
+        if any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+            taken |= self.switches
+        return kind(self.config, self.servers, **taken)
 
     def point_at(self, url: str) -> None:
         """As many servers as before, because environments index them, but all of them `model`."""
@@ -100,6 +107,8 @@ def read(kind: Any, words: Sequence[str]) -> Launch:
     path, model, url = (_text(name, given.pop(name, None)) for name in _OWN[:3])
     if (url or overrides) and not model:
         raise ConfigError(f"--{'model-url' if url else 'set'} needs --model")
+    if url and overrides:
+        raise ConfigError("--set is for a model that runs here, not one at --model-url")
     if model and "openai.base_url" in given:
         raise ConfigError("give either --model or --openai.base_url")
     typed: dict[str, dict[str, Any]] = {name: {} for name in ("", *sections)}

@@ -24,21 +24,25 @@ class TeacherDistillationConfig(BaseEnvConfig):
 class TeacherDistillationEnv(BaseEnv):
     env_config_cls = TeacherDistillationConfig
     config: TeacherDistillationConfig
+    configured_teachers: Servers | None = None
+    """The command line's, for a subclass whose constructor does not pass them on."""
 
     def __init__(
         self,
         config: TeacherDistillationConfig,
         server_configs: Servers,
-        teacher_server_configs: Servers | None = None,
+        teacher_server_configs: Servers | bool | None = None,
         slurm: bool = False,
         testing: bool = False,
     ) -> None:
+        if isinstance(teacher_server_configs, bool):  # Called with `BaseEnv`'s four arguments.
+            teacher_server_configs, slurm, testing = None, teacher_server_configs, slurm
         super().__init__(config, server_configs, slurm=slurm, testing=testing)
         self.teacher_server: ServerManager | None = None
         if config.teacher_enabled:
-            if not teacher_server_configs:
+            if not (teachers := teacher_server_configs or self.configured_teachers):
                 raise ConfigError("env.teacher_enabled needs a teacher: give --teacher.base_url")
-            self.teacher_server = ServerManager(teacher_server_configs)
+            self.teacher_server = ServerManager(teachers)
             if self.teacher_server.servers[0].tokenizer.get_vocab() != self.tokenizer.get_vocab():
                 raise ConfigError("the teacher's vocabulary is not that of env.tokenizer_name")
 
