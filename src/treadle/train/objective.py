@@ -1,10 +1,8 @@
 """What a step maximises: which episodes count and how much, and the loss of each token."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean, pstdev
 
 import torch
 from torch import Tensor
@@ -12,11 +10,9 @@ from torch import Tensor
 from treadle.core import plugins
 from treadle.core.errors import ConfigError
 from treadle.core.types import Group, Skip
+from treadle.train.advantages import ADVANTAGES
 from treadle.train.packing import Example
 from treadle.train.settings import TrainSettings
-
-_ROUNDING = {"rel_tol": 1e-6, "abs_tol": 1e-12}
-"""Scores this close are equal. They may have been computed in float32."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +24,6 @@ class LossInputs:
     """Where no sampler gave one, the trainer's own, without a gradient."""
     advantages: Tensor
     entropy: Tensor
-
-
-def centered(scores: Sequence[float]) -> list[float]:
-    mean = fmean(scores)
-    return [score - mean for score in scores]
-
-
-def standardized(scores: Sequence[float]) -> list[float]:
-    spread = pstdev(scores) + 1e-4  # Keeps a tiny difference from becoming a large advantage.
-    return [advantage / spread for advantage in centered(scores)]
 
 
 def grpo(inputs: LossInputs, low: float, high: float) -> Tensor:
@@ -59,12 +45,11 @@ def kl(trainer_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 class Objective:
     def __init__(self, settings: TrainSettings) -> None:
         losses = {"grpo": partial(grpo, low=settings.clip_low, high=settings.clip_high), "sft": sft}
-        advantages = {"centered": centered, "standardized": standardized}
         self.supervised = settings.loss == "sft"
         self._loss = plugins.resolve("train.loss", settings.loss, losses)
-        self._advantage = plugins.resolve("train.advantage", settings.advantage, advantages)
+        self._advantage = plugins.resolve("train.advantage", settings.advantage, ADVANTAGES)
         self.skips = settings.skip_equal_scores
-        self._compares = settings.advantage in advantages
+        self._compares = settings.advantage in ADVANTAGES
         # A user's function that cannot work should say so before any episode is paid for.
         self._advantages([0.0, 1.0])
         self.loss(LossInputs(*torch.full((4, 2), -1.0, requires_grad=True)))
@@ -86,9 +71,7 @@ class Objective:
     def advantages(self, scores: list[float]) -> list[float] | Skip:
         if self._compares and len(scores) < 2:
             return Skip.TOO_FEW
-        # Rounding is no preference, and Adam would make a full-sized step of it.
-        equal = self._compares and math.isclose(min(scores), max(scores), **_ROUNDING)
-        found = [0.0] * len(scores) if equal else self._advantages(scores)
+        found = self._advantages(scores)
         return Skip.NO_VARIANCE if self.skips and not any(found) else found
 
     def loss(self, inputs: LossInputs) -> Tensor:

@@ -78,6 +78,7 @@ def test_a_group_that_teaches_nothing_has_a_reason_and_a_cause(fields, reason, w
         ([1, 1, 1, 1], {}, False),
         ([1, 1, -0.5, -0.5], {}, False),
         ([0, 0, 0, 0], {}, False),
+        ([1, 1, -0.1, -9999], {}, False),
         ([-0.1, -0.2], {}, False),
     ],
 )

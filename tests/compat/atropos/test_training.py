@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import signal
 import socket
 import subprocess
@@ -141,6 +142,17 @@ async def test_every_posted_group_ends_with_a_reason(serving, caplog):
     assert (status.groups["trained"], status.groups["ready"]) == (3, 0)
     assert status.skipped == {"stale": 3, "foreign tokens": 2, "no variance": 1}
     assert caplog.text.count("id 999 is not in the model's vocabulary") == 1
+
+
+async def test_numbers_that_are_not_finite_never_reach_the_weights(serving):
+    async with serving("train.steps=1") as (poster, task):
+        good = await poster.sample(8)
+        for key in ("inference_logprobs", "advantages"):
+            for value in (math.nan, -math.inf):
+                odd = [[value] * len(ids) for ids in good["tokens"]]
+                await poster.call("/scored_data", good | {key: odd})
+        await poster.post(good)
+        assert 0 < (await task).steps[0].metrics["grad_norm"] < math.inf
 
 
 async def test_a_run_that_can_use_nothing_stops_with_the_cause(serving):

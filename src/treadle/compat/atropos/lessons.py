@@ -19,6 +19,8 @@ _PLACEHOLDERS = list(range(128))
 """The ids that Atropos makes up for a server that gives none."""
 _LARGEST = 1e12
 """Of a score or an advantage. Far beyond it, the gradient's norm overflows."""
+_RAREST = -30
+"""No sampler draws a token with a lower logprob, and its importance ratio could overflow."""
 
 _ADVICE = {
     Skip.NO_VARIANCE: "within each, every sequence had the same score, or no advantage. Try "
@@ -115,7 +117,8 @@ class Lessons:
         """Without the sampler's logprobs if they are in doubt, so the trainer uses its own."""
         logprobs = path.logprobs
         trained = list(compress(logprobs or (), path.loss_mask))
-        if len(trained) > 1 and len(set(trained)) == 1:  # No sampler is so even.
+        even = len(trained) > 1 and len(set(trained)) == 1
+        if even or not all(value > _RAREST for value in trained):  # Placeholders, then.
             logprobs = None
         # 1 is also what a group has when it names no temperature.
         if other := set(path.temperatures) - {1.0, self.temperature}:
