@@ -115,6 +115,8 @@ class Feed:
         order, config = self.order, run.config
         own_tokens = not order.gateway and config.engine.kind != "openai"
         codec = await asyncio.to_thread(load_codec, config) if own_tokens else None
+        if own_tokens and config.engine.kind == "local":
+            log.warning("engine.kind is local, so episodes will never see the trainer's weights")
         deadline = asyncio.timeout(order.ready_timeout)
         try:
             async with deadline:
@@ -122,7 +124,7 @@ class Feed:
                     step = order.step() if order.step else 0
                     return await run.runner(config.start_from, step, codec=codec)
                 connecting = forward.connect(order.gateway, order.token, config.engine.timeout)
-                policy = await run.stack.enter_async_context(connecting)
+                return run.runner_of(await run.stack.enter_async_context(connecting))
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -130,8 +132,6 @@ class Feed:
             raise EngineError(
                 f"the gateway was not ready in {order.ready_timeout:g} s: no answer from {awaited}"
             ) from None
-        limit, others = config.rollout.timeout, config.endpoints
-        return Runner(run.env, policy, config.sampling, config.sandbox, limit, endpoints=others)
 
     def _begin(self, run: Run) -> None:
         """Unlike `Run.begin`, this keeps the generation, in which a trainer may have registered."""

@@ -47,10 +47,11 @@ async def open_server(
         @web.middleware
         async def stop_for_reset(request: web.Request, handler: Handler) -> web.StreamResponse:
             if (request.method, request.path) == ("GET", "/reset_data"):
+                http.refuse_browsers(request)
                 await stop()
             return await handler(request)
 
-        app = http.make_app(environ.get(http.TOKEN_VARIABLE), api.explain, frozenset({"/health"}))
+        app = http.make_app(environ.get(http.TOKEN_VARIABLE), api.explain)
         app.middlewares.append(stop_for_reset)
         hub = api.add_routes(app, ledger)
         buffer = Buffer(

@@ -82,6 +82,9 @@ def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], l
 
 def _start(args: Any) -> dict[str, Any]:
     restart = os.environ.get("SLIME_ROLLBUF_RESTART_TRAINING", "").strip().lower()
+    variables = {name: os.environ.get(name, "") for name in SlimeVariables.__struct_fields__}
+    if getattr(args, "offload_rollout", False):
+        variables["RL_OFF_BY_N"] = "0"  # Its servers cannot sample ahead while it has their GPUs.
     return {
         "job_session": _JOB,
         "restart_training": restart not in ("0", "false", "no", "off"),
@@ -96,7 +99,7 @@ def _start(args: Any) -> dict[str, Any]:
             "top_p": args.rollout_top_p,
             "top_k": getattr(args, "rollout_top_k", -1),
         },
-        "variables": {name: os.environ.get(name, "") for name in SlimeVariables.__struct_fields__},
+        "variables": variables,
     }
 
 
