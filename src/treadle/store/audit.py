@@ -101,6 +101,13 @@ _RULES = {
             AND abs(sum(total) / sum(n) - json_extract(result, '$.metrics.reward'))
                 <= 1e-9 * (1 + sum(abs(total))), 0)
     """,
+    "generations whose running totals are not those of their episodes and groups": """
+        SELECT DISTINCT generation FROM (
+            SELECT generation, kind, state, n FROM tallies
+            UNION ALL SELECT generation, 'episodes', state, -1 FROM episodes
+            UNION ALL SELECT generation, 'groups', state, -1 FROM groups)
+        GROUP BY generation, kind, state HAVING sum(n) != 0
+    """,
     "versions without their step": f"""
         SELECT id FROM versions WHERE source IS NULL
         AND id NOT IN (SELECT version FROM steps WHERE state IN {_any_of(StepState)})
