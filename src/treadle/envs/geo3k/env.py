@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from treadle.agents.episode import Episode
 from treadle.core.errors import TaskError
@@ -13,27 +12,24 @@ from treadle.core.types import Reward, Task
 from treadle.envs.base import Env, EnvSettings
 from treadle.envs.datasets import Dataset
 from treadle.envs.geo3k import rows
-from treadle.envs.geo3k.generator import generate
+from treadle.envs.geo3k.generator import Problem, generate
 from treadle.envs.geo3k.loop import play
 from treadle.envs.maths import check_reference
 
 log = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
-    """A task's `data`. It holds no image, so that a listing stays small."""
-
-    where: str
-    texts: Mapping[str, Any]
-    load: Callable[[], Awaitable[Mapping[str, Any]]]
-
-
 class Geo3k(Env):
+    """A task's `data` is a generated problem, or a row's index alone: a dataset has many rows."""
+
     prepare_at_once = 8
+    _dataset: Dataset
 
     def __init__(self, settings: EnvSettings, seed: int) -> None:
         self._settings = settings
         self._seed = seed
+        self._references: list[str | TaskError] = []
+        """Each row's, or why the row cannot be used."""
 
     def tasks(self) -> Iterator[Task]:
         settings = self._settings
@@ -43,40 +39,49 @@ class Geo3k(Env):
             dataset = Dataset(source, split=settings.dataset_split, cache=settings.dataset_cache)
             wanted = (*rows.TEXT_COLUMNS, *rows.IMAGE_COLUMNS)
             dataset.columns = [name for name in dataset.columns if name in wanted]
+            self._dataset, self._references = dataset, []
             for index, row in enumerate(dataset.scan(*rows.TEXT_COLUMNS)):
-                entry = _Entry(dataset.where(index), row, partial(dataset.load, index))
+                try:
+                    problem = rows.problem_of(row)
+                    self._references.append(sys.intern(rows.reference_of(row)))
+                except TaskError as error:
+                    problem = ""
+                    self._references.append(error)
                 # Not by content: many problems differ in their diagram alone.
-                yield _task(rows.id_of(row) or f"row-{index + 1}", entry)
+                yield Task(rows.id_of(row) or f"row-{index + 1}", problem, index)
         count = (0 if source else 1024) if settings.generated is None else settings.generated
         for made in generate(count, self._seed, settings.kinds):
-            texts = {"problem": made.problem, "answer": made.answer}
-            yield _task(made.id, _Entry(made.id, texts, partial(asyncio.to_thread, made.row)))
+            yield Task(made.id, made.problem, made)
 
     async def prepare(self, task: Task) -> None:
-        with _naming(task.data.where):
-            rows.problem_of(task.data.texts)
-            await check_reference(rows.reference_of(task.data.texts))
+        with self._naming(task):
+            await check_reference(self._reference(task))
 
     async def run(self, task: Task, episode: Episode) -> Reward:
-        row = await task.data.load()
-        with _naming(task.data.where):
+        if isinstance(task.data, Problem):
+            row = await asyncio.to_thread(task.data.row)
+        else:
+            row = await self._dataset.load(task.data)
+        with self._naming(task):
             outcome = await play(row, episode.chat, self._settings.geo3k)
         report = f"answered {outcome.answer or 'nothing'}; the reference is {outcome.reference}"
         return Reward(float(outcome.right), outcome.metrics, report=report)
 
     def demonstrate(self, task: Task) -> Sequence[str]:
-        return [f"\\boxed{{{rows.reference_of(task.data.texts)}}}"]
+        return [f"\\boxed{{{self._reference(task)}}}"]
 
+    def _reference(self, task: Task) -> str:
+        if isinstance(task.data, Problem):
+            return task.data.answer
+        reference: str | TaskError = self._references[task.data]
+        if isinstance(reference, TaskError):
+            raise reference
+        return reference
 
-def _task(name: str, entry: _Entry) -> Task:
-    with suppress(TaskError):  # `prepare` names it.
-        return Task(name, rows.problem_of(entry.texts), entry)
-    return Task(name, "", entry)
-
-
-@contextmanager
-def _naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except TaskError as error:
-        raise TaskError(f"{where}: {error}") from error
+    @contextmanager
+    def _naming(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except TaskError as error:
+            where = task.id if isinstance(task.data, Problem) else self._dataset.where(task.data)
+            raise TaskError(f"{where}: {error}") from error
