@@ -5,8 +5,8 @@ FROM python:3.12-slim
 COPY pyproject.toml constraints.txt README.md LICENSE /tmp/treadle/
 COPY src /tmp/treadle/src
 RUN python3 -m pip install --no-cache-dir -c /tmp/treadle/constraints.txt /tmp/treadle \
- && rm -r /tmp/treadle \
- && useradd --uid 10001 --create-home runner
+ && rm -r /tmp/treadle
 
-USER 10001
-WORKDIR /home/runner
+USER 10001:10001
+ENV HOME=/tmp
+WORKDIR /tmp

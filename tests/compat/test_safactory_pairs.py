@@ -235,4 +235,4 @@ def test_the_example_names_no_path_of_one_machine_and_is_not_root():
     [environment] = yaml.safe_load((EXAMPLE / "geo3k_config.yaml").read_text())["environments"]
     assert environment["dataset"].startswith("./")
     lines = (EXAMPLE / "Dockerfile").read_text().splitlines()
-    assert [line for line in lines if line.startswith("USER")] == ["USER 10001"]
+    assert [line for line in lines if line.startswith("USER")] == ["USER 10001:10001"]
