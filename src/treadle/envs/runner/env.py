@@ -92,7 +92,7 @@ class _Runner:
                     agent_name=settings.name or self._name,
                     agent_id=str(index + 1),
                     gateway_base_url=root,
-                    temperature=session._settings.temperature,
+                    temperature=session.temperature,
                     max_steps=settings.max_steps,
                     env_params=params,
                     agent_start_timeout_s=settings.timeout,
