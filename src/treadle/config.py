@@ -37,6 +37,7 @@ RESUMABLE = (
     *("eval.every", "eval.samples", "eval.temperature"),
     *("train.steps", "train.learning_rate", "train.tokens_per_pass", "train.max_staleness"),
     *("train.max_skipped_groups", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.activation_checkpointing", "train.processes", "train.sharded"),
 )
 """The keys, and sections, that may differ when a run is resumed."""
 

@@ -25,6 +25,7 @@ from treadle.tokens.vision import Vision
 
 if TYPE_CHECKING:
     from treadle.engines.local.model import LocalModel
+    from treadle.train.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +71,15 @@ def load_codec(config: Config) -> ChatCodec:
     return ChatCodec.load(config.tokenizer or config.model, config.template)
 
 
-def load_model(config: Config, checkpoint: Path | None) -> "LocalModel":
+def load_model(config: Config, checkpoint: Path | None, team: "Team | None" = None) -> "LocalModel":
+    """With a `team`, each of its processes loads it too."""
     _require("torch", "transformers", "peft")
     from treadle.train import weights
 
-    images = Vision(config.tokenizer or config.model, config.template.images)
-    model = weights.load_model(config.model, checkpoint, config.engine, images)
+    images, engine = Vision(config.tokenizer or config.model, config.template.images), config.engine
+    if team:
+        engine = team.load(config.model, checkpoint, config.train, config.seed, engine.dtype)
+    model = weights.load_model(config.model, checkpoint, engine, images)
     log.info("%s on %s in %s", config.model, model.device, str(model.dtype).removeprefix("torch."))
     return model
 

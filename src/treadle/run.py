@@ -15,6 +15,7 @@ from treadle.core.types import Evaluation, Step
 from treadle.gateway.policy import Policy
 from treadle.policy import load_codec, load_model
 from treadle.store.checkpoints import Checkpoints
+from treadle.train.launch import open_team
 from treadle.train.recovery import recover, step_to_evaluate
 
 if TYPE_CHECKING:
@@ -34,17 +35,20 @@ async def train(
 ) -> None:
     """With `outside`, the config's own environment is not loaded and nothing is held out."""
     _check_trainable(config)
-    async with open_run(config, folder, progress, None if outside else "train") as run:
+    async with (
+        open_team(config.train, config.engine) as team,
+        open_run(config, folder, progress, None if outside else "train") as run,
+    ):
         config, settings = run.config, run.config.train
         codec = load_codec(config)
-        model = load_model(config, config.start_from)
+        model = load_model(config, config.start_from, team)
 
         from treadle.train.loop import Loop
         from treadle.train.publisher import Publisher
         from treadle.train.source import Episodes
         from treadle.train.trainer import Trainer
 
-        trainer = Trainer(model, codec.tokenizer, settings, config.seed)
+        trainer = Trainer(model, codec.tokenizer, settings, config.seed, team)
         # The loop gives servers the trainer's weights, but an adapter needs its base there first.
         policy = await run.policy(config.start_from if settings.lora else None, 0, model, codec)
         assert isinstance(policy, Policy)

@@ -1,12 +1,15 @@
 """AdamW in float32, whatever dtype the model runs in."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import compress
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.utils._pytree import tree_map_only
 
 from treadle.core.errors import RunError
+from treadle.train import shards
 from treadle.train.settings import TrainSettings
 
 
@@ -29,6 +32,16 @@ class Optimizer:
                 )
                 parameter.grad = None
 
+    def sum_over_processes(self) -> None:
+        """Call before a step. Shards are left out: FSDP has summed theirs in each pass."""
+        whole = [master for master in self._masters if not shards.is_shard(master)]
+        # An expert that no token reached has no gradient, here or perhaps anywhere.
+        reached = torch.tensor([m.grad is not None for m in whole], device=self._masters[0].device)
+        distributed.all_reduce(counts := reached.int())
+        for master in compress(whole, counts.tolist()):
+            master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+            distributed.all_reduce(master.grad)
+
     @torch.no_grad()
     def step(self) -> float:
         """Applies the gradient, and returns its norm before clipping."""
@@ -44,16 +57,28 @@ class Optimizer:
             parameter.copy_(master)
         return float(norm)
 
-    def save(self, path: Path) -> None:
+    def state(self) -> dict[str, Any]:
+        """Whole tensors, so that any number of processes can go on from it."""
         masters = [master for _, master in self._pairs]
-        torch.save({"adam": self._adam.state_dict()["state"], "masters": masters}, path)
+        state = {"adam": self._adam.state_dict()["state"], "masters": masters}
+        whole: dict[str, Any] = tree_map_only(Tensor, shards.gather, state)
+        return whole
 
     @torch.no_grad()
-    def restore(self, path: Path) -> None:
+    def restore(self, saved: dict[str, Any]) -> None:
         """Call after the weights are restored. The rates stay those of the config."""
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        self._adam.load_state_dict({**self._adam.state_dict(), "state": saved["adam"]})
+
+        def own(name: str, whole: Tensor, like: Tensor) -> Tensor:
+            if name == "step":
+                return whole.clone()
+            return torch.empty_like(like).copy_(shards.cut(whole, like))
+
+        adam = {
+            index: {name: own(name, value, self._masters[index]) for name, value in state.items()}
+            for index, state in saved["adam"].items()
+        }
+        self._adam.load_state_dict({**self._adam.state_dict(), "state": adam})
         # A run that was saved in float32 has no masters: its weights serve.
         sources = saved["masters"] or [parameter for parameter, _ in self._pairs]
         for (_, master), source in zip(self._pairs, sources, strict=False):
-            master.copy_(source)
+            master.copy_(shards.cut(source, master))

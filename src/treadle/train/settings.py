@@ -43,6 +43,12 @@ class TrainSettings(Settings):
     """Weight of the KL penalty against the starting weights, added to any loss."""
     tokens_per_pass: int = Field(2048, gt=0)
     """Tokens in one forward and backward pass. It changes memory use, not the gradient."""
+    activation_checkpointing: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    processes: int = Field(1, gt=0, le=1024)
+    """Processes that share the passes of a step, each on a GPU of its own."""
+    sharded: bool = False
+    """Split the weights and the optimiser between the processes (FSDP), rather than copy them."""
     max_staleness: int = Field(4, ge=0)
     """A group sampled more steps ago than this is skipped."""
     skip_equal_scores: bool = True

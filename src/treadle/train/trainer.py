@@ -1,57 +1,65 @@
-"""One optimiser step, from examples to new weights."""
+"""One optimiser step, from examples to new weights, in one process or several."""
 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.func import functional_call
 
-from treadle.core.errors import RunError, describe
 from treadle.core.types import Trajectory
 from treadle.engines.local.model import LocalModel
 from treadle.store.checkpoints import OPTIMIZER_FILE
 from treadle.train import weights
-from treadle.train.objective import LossInputs, Objective, kl
-from treadle.train.optimizer import Optimizer
 from treadle.train.packing import Example, Pack, pack_groups, pack_plainly
-from treadle.train.scoring import Scorer
+from treadle.train.replica import Replica, out_of_memory
 from treadle.train.settings import TrainSettings
 
+if TYPE_CHECKING:
+    from treadle.train.team import Team
+
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Trainer:
     def __init__(
-        self, model: LocalModel, tokenizer: Any, settings: TrainSettings, seed: int
+        self,
+        model: LocalModel,
+        tokenizer: Any,
+        settings: TrainSettings,
+        seed: int,
+        team: "Team | None" = None,
     ) -> None:
-        self.objective = Objective(settings)
+        """A `team` must have been told to load the same model."""
+        self._replica = Replica(model, settings, seed, team.device if team else None)
+        self.objective = self._replica.objective
         self.has_adapter = settings.lora is not None
-        weights.make_trainable(model, settings.lora, seed)
         if model.inexact:
             log.warning("training on plain sequences, with no shared prefix: %s", model.inexact)
-        self._scorer = Scorer(model)
-        trainable = {name: p for name, p in self._scorer.named_parameters() if p.requires_grad}
         self.model = model
         self.tokenizer = tokenizer
         self._settings = settings
-        self._optimizer = Optimizer(list(trainable.values()), settings)
-        self._start = {n: p.detach().clone() for n, p in trainable.items()} if settings.kl else {}
+        self._team = team
+        self._size = team.size if team else 1
+        # Otherwise this process holds all that is trained, and saves it even if another has died.
+        self._scattered = self._replica.sharded and not self.has_adapter
+        if team:
+            team.await_loading()
 
     async def step(self, groups: Sequence[Sequence[Example]]) -> dict[str, float]:
         started = time.monotonic()
         try:
             metrics = await self.accumulate(groups)
             accumulated = time.monotonic()
-            metrics["grad_norm"] = await self.model.call(self._optimizer.step)
+            metrics["grad_norm"] = await self.model.call(self._everywhere, Replica.step)
         except torch.OutOfMemoryError as error:
-            raise RunError(f"lower train.tokens_per_pass: {describe(error)}") from error
+            raise out_of_memory(error) from error
         metrics["time/gradient"] = accumulated - started
         metrics["time/optimizer"] = time.monotonic() - accumulated
         return metrics
@@ -61,8 +69,8 @@ class Trainer:
         packs = [pack for pack in await self.model.call(self._packs, groups) if pack.labels]
         tokens = sum(len(pack.labels) for pack in packs)
         values: dict[str, list[Tensor]] = defaultdict(list)
-        for pack in packs:
-            for name, value in (await self.model.call(self._backward, pack, tokens)).items():
+        for logged in await self._deal(Replica.backward, packs, tokens):
+            for name, value in logged.items():
                 values[name].append(value)
         joined = {name: torch.cat(parts) for name, parts in values.items()}
         metrics = {name: float(value.mean()) for name, value in joined.items() if len(value)}
@@ -72,22 +80,28 @@ class Trainer:
         return {**metrics, "trained_tokens": tokens, "computed_tokens": computed}
 
     def save(self, folder: Path) -> None:
-        weights.save_weights(self.model, self.tokenizer, folder)
-        self._optimizer.save(folder / OPTIMIZER_FILE)
+        self._save_weights(folder)
+        if self._scattered:
+            state = self._everywhere(Replica.optimizer_state)
+        else:
+            state = self._replica.optimizer_state()
+        torch.save(state, folder / OPTIMIZER_FILE)
 
     async def export(self, folder: Path) -> None:
         """Writes the weights alone, for a server to load."""
-        await self.model.call(weights.save_weights, self.model, self.tokenizer, folder)
+        await self.model.call(self._save_weights, folder)
 
     async def logprob_gap(self, paths: Sequence[Trajectory], adapter: bool = True) -> float:
         """How far the sampler's logprobs are from ours, on average. It changes nothing."""
         packs = await self.model.call(self._packs, [[Example(path, 0.0) for path in paths]])
-        gaps = [await self.model.call(self._gaps, pack, adapter) for pack in packs]
-        return float(torch.cat(gaps).mean())
+        return float(torch.cat(await self._deal(Replica.gaps, packs, adapter)).mean())
 
     def restore(self, folder: Path) -> None:
-        weights.restore_weights(self.model, folder)
-        self._optimizer.restore(folder / OPTIMIZER_FILE)
+        self._everywhere(Replica.restore, folder.resolve())
+
+    def _save_weights(self, folder: Path) -> None:
+        whole = self._everywhere(Replica.whole_weights) if self._scattered else None
+        weights.save_weights(self.model, self.tokenizer, folder, whole)
 
     def _packs(self, groups: Sequence[Sequence[Example]]) -> list[Pack]:
         def seen(example: Example) -> Example:
@@ -100,31 +114,20 @@ class Trainer:
             return list(pack_plainly(groups))
         return list(pack_groups(groups, self._settings.tokens_per_pass))
 
-    def _backward(self, pack: Pack, step_tokens: int) -> dict[str, Tensor]:
-        """One pass. Returns what to log, by token."""
-        settings, logged = self._settings, {}
-        if settings.kl:  # First, while no activations are held.
-            with torch.no_grad():
-                reference, _ = functional_call(self._scorer, self._start, (pack,))
-        logprobs, entropy = self._scorer(pack)
-        given = self.model.tensor(pack.sampler_logprobs, torch.float32)
-        sampler = torch.where(given.isnan(), logprobs.detach(), given)
-        advantages = self.model.tensor(pack.advantages, torch.float32)
+    async def _deal(self, work: Callable[..., T], packs: list[Pack], argument: Any) -> list[T]:
+        """Works through the packs in rounds, of one for each process."""
+        if self._team:  # A round takes as long as its longest.
+            packs = sorted(packs, key=lambda pack: -len(pack.ids))
+        shares = [(pack, argument) for pack in [*packs, *[None] * (-len(packs) % self._size)]]
+        results = []
+        for first in range(0, len(shares), self._size):
+            results += await self.model.call(self._run, work, shares[first : first + self._size])
+        return results
 
-        losses = self.objective.loss(LossInputs(logprobs, sampler, advantages, entropy))
-        if settings.kl:
-            logged["kl"] = kl(logprobs, reference)
-            losses = losses + settings.kl * logged["kl"]
-        (losses.sum() / step_tokens).backward()
-        self._optimizer.accumulate()
+    def _everywhere(self, work: Callable[..., T], *arguments: Any) -> T:
+        return self._run(work, [arguments] * self._size)[0]
 
-        gap = (logprobs - sampler)[~given.isnan()]
-        clipped = (gap.exp() < 1 - settings.clip_low) | (gap.exp() > 1 + settings.clip_high)
-        logged |= {"loss": losses, "entropy": entropy, "logprob_gap": gap.abs(), "clipped": clipped}
-        return {name: value.detach().float() for name, value in logged.items()}
-
-    @torch.no_grad()
-    def _gaps(self, pack: Pack, adapter: bool) -> Tensor:
-        with nullcontext() if adapter else self.model.module.disable_adapter():
-            logprobs, _ = self._scorer(pack)
-        return (logprobs - self.model.tensor(pack.sampler_logprobs, torch.float32)).abs()
+    def _run(self, work: Callable[..., T], shares: Sequence[tuple[Any, ...]]) -> list[T]:
+        if self._team:
+            return self._team.run(work, self._replica, shares)
+        return [work(self._replica, *shares[0])]

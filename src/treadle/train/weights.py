@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
+from torch import Tensor
 from torch.nn import Linear
 
 from treadle.core.errors import ConfigError, ModelError, describe
@@ -14,6 +15,7 @@ from treadle.engines.base import EngineSettings
 from treadle.engines.checkpoint import read_checkpoint
 from treadle.engines.local.model import LocalModel
 from treadle.engines.local.sight import ImageSource
+from treadle.train import shards
 from treadle.train.settings import LoraSettings
 
 
@@ -77,12 +79,15 @@ def make_trainable(model: LocalModel, lora: LoraSettings | None, seed: int) -> N
     model.module = module.eval()
 
 
-def save_weights(model: LocalModel, tokenizer: Any, folder: Path) -> None:
+def save_weights(
+    model: LocalModel, tokenizer: Any, folder: Path, whole: dict[str, Tensor] | None = None
+) -> None:
+    """`whole` holds the weights of a model that has only shards of them."""
     if isinstance(model.module, PeftModel):
         model.module.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # An empty form of a model card.
     else:
-        model.module.save_pretrained(folder)
+        model.module.save_pretrained(folder, state_dict=whole)
         (model.sight.source.processor if model.sight else tokenizer).save_pretrained(folder)
 
 
@@ -91,4 +96,4 @@ def restore_weights(model: LocalModel, folder: Path) -> None:
     if isinstance(model.module, PeftModel):
         set_peft_model_state_dict(model.module, load_file(folder / "adapter_model.safetensors"))
     else:
-        model.overwrite(str(folder))
+        model.overwrite(str(folder), shards.cut)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treadle.core.errors import ConfigError, ModelError, describe
 from treadle.core.types import Picture
@@ -95,9 +96,22 @@ class LocalModel:
             return self.sight.inputs(tokens, self.tensor(positions))
         return {"input_ids": self.tensor([tokens]), "position_ids": self.tensor([positions])}
 
-    def overwrite(self, source: str) -> None:
-        """Takes a whole model's weights in place. It must be wearing no adapter."""
-        self.module.load_state_dict(_load(source, self.dtype).state_dict())
+    def layers(self, setting: str) -> list[torch.nn.Module]:
+        """The repeated blocks of the language model, for the sake of `setting`."""
+        parts = (self.language or self.module).modules()
+        if layers := [part for part in parts if isinstance(part, GradientCheckpointingLayer)]:
+            return list(layers)
+        raise ConfigError(f"{setting}: this kind of model does not mark its layers")
+
+    def overwrite(self, source: str, cut: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+        """Takes a whole model's weights in place. It must be wearing no adapter.
+
+        `cut` gives the part of a new tensor that matches one of ours.
+        """
+        state = _load(source, self.dtype).state_dict()
+        if cut:
+            state |= {name: cut(state[name], own) for name, own in self.module.state_dict().items()}
+        self.module.load_state_dict(state)
         if self.sight:
             self.sight.forget()
 
