@@ -3,7 +3,7 @@
 #
 #   CUDA_VISIBLE_DEVICES=0,1,2,3 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve Qwen/Qwen3-8B \
 #       --host 127.0.0.1 --port 8000 --tensor-parallel-size 4 --max-model-len 16384 \
-#       --logprobs-mode processed_logprobs --generation-config vllm --enable-lora --max-lora-rank 16
+#       --logprobs-mode processed_logprobs --generation-config vllm --enable-lora --max-loras 4 --max-lora-rank 16
 #   CUDA_VISIBLE_DEVICES=4,5,6,7 treadle train examples/qwen3-8b.yaml --run runs/qwen3-8b
 model: Qwen/Qwen3-8B
 

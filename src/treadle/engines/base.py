@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from msgspec import Struct
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -148,3 +149,11 @@ class Engine(Protocol):
         Running requests end as the version that they began with. An engine that does not share
         the trainer's memory gets the weights from `export`; with none, it keeps those it has.
         """
+
+
+@runtime_checkable
+class Independent(Protocol):
+    """An engine with weights of its own, so that it can sample while the trainer learns."""
+
+    def pinned(self) -> AbstractContextManager[Engine]:
+        """The engine as it is now, whatever adapters come later. No whole model may."""

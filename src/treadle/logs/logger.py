@@ -88,8 +88,8 @@ class Logger(Progress):
     def evaluated(self, evaluation: Evaluation) -> None:
         self._display.evaluated(evaluation)
         # A curve that goes back to older weights would lose its later points.
-        if evaluation.step == self._step:
-            self._write(self._step, metrics.of_evaluation(evaluation))
+        if evaluation.step is not None and self._subject.step <= evaluation.step <= self._step:
+            self._write(evaluation.step, metrics.of_evaluation(evaluation))
 
     def close(self) -> None:
         self._flush()

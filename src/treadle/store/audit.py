@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from treadle.core.errors import RunError, describe
 from treadle.core.types import GroupState, Skip, StepState
 from treadle.store.checkpoints import Checkpoints, fingerprint, read_manifest
-from treadle.store.reader import DATABASE, Reader, read_run
+from treadle.store.reader import DATABASE, SAMPLED_AT, Reader, read_run
 
 
 class Audit(Struct, frozen=True):
@@ -69,6 +69,10 @@ _RULES = {
             SELECT group_id FROM step_groups JOIN steps ON steps.version = step
             WHERE steps.state != 'rolled back'))
     """,
+    "groups that were staler than their step allowed": f"""
+        SELECT g.id FROM groups g JOIN step_groups ON group_id = g.id
+        JOIN steps s ON s.version = step WHERE s.number - 1 - {SAMPLED_AT} > s.max_staleness
+    """,
     "groups whose state and delivery disagree on whether they were handed over": """
         SELECT id FROM groups WHERE (state = 'handed') != (delivery IS NOT NULL)
     """,
@@ -88,6 +92,12 @@ _RULES = {
     "groups left waiting in a finished run": """
         SELECT g.id FROM groups g JOIN generations ON generations.id = generation
         WHERE finished AND state IN ('open', 'ready') AND evaluation IS NULL
+    """,
+    "evaluations that other weights took part in": """
+        SELECT DISTINCT v.id FROM evaluations v JOIN groups g ON evaluation = v.id
+        JOIN episodes e ON group_id = g.id JOIN turns t ON episode = e.id
+        WHERE t.version != v.version
+        AND v.generation NOT IN (SELECT id FROM generations WHERE outside)
     """,
     "evaluations whose result is not that of their episodes": """
         WITH tasks AS (

@@ -54,6 +54,9 @@ class Checkpoints:
     def path(self, step: Step) -> Path:
         return self.folder / f"step-{step.number:06d}"
 
+    def number(self, path: Path) -> int:
+        return int(path.name.removeprefix("step-"))
+
     def all(self) -> list[Path]:
         return sorted(self.folder.glob("step-" + "[0-9]" * 6))
 
@@ -75,7 +78,11 @@ class Checkpoints:
     def save(self, step: Step, write: Callable[[Path], None]) -> None:
         self._clear_scratch()
         self._scratch.mkdir()
-        write(self._scratch)
+        try:
+            write(self._scratch)
+        except Exception:
+            self._clear_scratch()  # It may be what filled the disk, and the ledger needs room.
+            raise
         files = {file.name: file_digest(file) for file in sorted(self._scratch.iterdir())}
         manifest = Manifest(step.number, step.version, step.fingerprint, files)
         (self._scratch / MANIFEST).write_bytes(msgspec.json.encode(manifest))

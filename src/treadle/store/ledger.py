@@ -197,15 +197,20 @@ class Ledger(Reader):
         groups: Sequence[int],
         fingerprint: str,
         metrics: dict[str, float],
+        max_staleness: int | None = None,
     ) -> Step:
         """Records an update that has just been made in memory, and names its weights."""
         number, before = (parent.number + 1, parent.version) if parent else (1, 0)
         with self.transaction():
             self.move(groups, GroupState.READY, GroupState.TRAINED)
+            for group in groups:
+                if max_staleness is not None and self.staleness(group, number - 1) > max_staleness:
+                    raise RunError(f"group {group} is too stale for step {number}")
             version = self.insert("versions", source=None)
             step = Step(number, version, before, StepState.UNSAVED, fingerprint, metrics)
             fields = {**msgspec.structs.asdict(step), "metrics": json.dumps(metrics)}
-            self.insert("steps", generation=self.generation, ended=time.time(), **fields)
+            fields |= {"ended": time.time(), "max_staleness": max_staleness}
+            self.insert("steps", generation=self.generation, **fields)
             for group in groups:
                 self.insert("step_groups", step=version, group_id=group)
             self._set_finished(False)
@@ -232,7 +237,7 @@ class Ledger(Reader):
         opened anew: a crash makes the run neither skip a task nor learn from one twice.
         """
         lost = (
-            "SELECT version FROM steps WHERE generation = :generation AND version > :version "
+            "SELECT version FROM steps WHERE +generation = :generation AND version > :version "
             "AND state != 'rolled back'"
         )
         tainted = (

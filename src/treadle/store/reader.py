@@ -33,6 +33,14 @@ T = TypeVar("T")
 
 DATABASE = "ledger.db"
 
+SAMPLED_AT = """(
+    SELECT coalesce((SELECT number FROM steps WHERE version = oldest), 0) FROM (
+        SELECT coalesce(min(t.version), CASE WHEN g.task IS NULL THEN g.version END) AS oldest
+        FROM episodes e JOIN turns t ON t.episode = e.id
+        WHERE e.group_id = g.id AND e.reward IS NOT NULL)
+    WHERE oldest IS NOT NULL)"""
+"""The step that made the oldest weights in the group `g`. NULL until an episode is scored."""
+
 _decode = msgspec.json.Decoder(ScoredData).decode
 
 
@@ -85,7 +93,10 @@ class Reader:
         self._image = lru_cache(64)(self._read_image)  # A group's episodes share one copy.
 
     def query(self, sql: str, **values: Any) -> sqlite3.Cursor:
-        """For this package's use. `:generation` is always bound."""
+        """For this package's use. `:generation` is always bound.
+
+        A `+` before a column keeps SQLite off an index by which it would walk the whole run.
+        """
         return self.db.execute(sql, {"generation": self.generation, **values})
 
     def config(self) -> dict[str, Any] | None:
@@ -102,8 +113,9 @@ class Reader:
 
     def has_results(self) -> bool:
         """Whether an episode was scored or a group posted."""
-        sql = "SELECT 1 FROM groups WHERE generation = :generation AND task IS NULL"
-        return "scored" in self.episode_counts() or self.query(sql).fetchone() is not None
+        scored = "SELECT 1 FROM episodes WHERE generation = :generation AND state = 'scored'"
+        posted = "SELECT 1 FROM groups WHERE generation = :generation AND task IS NULL"
+        return bool(self.query(f"SELECT EXISTS ({scored}) OR EXISTS ({posted})").fetchone()[0])
 
     def note(self, name: str, kind: type[T]) -> T | None:
         sql = "SELECT value FROM notes WHERE generation = :generation AND name = :name"
@@ -124,6 +136,14 @@ class Reader:
         )
         return [rows.to_step(row) for row in found]
 
+    def step(self, number: int) -> Step | None:
+        row = self.query(
+            "SELECT * FROM steps WHERE generation = :generation AND state != 'rolled back' "
+            "AND number = :number",
+            number=number,
+        ).fetchone()
+        return rows.to_step(row) if row else None
+
     def newest_saved(self) -> Step | None:
         row = self.query(
             "SELECT * FROM steps WHERE generation = :generation AND state = 'done' "
@@ -140,10 +160,42 @@ class Reader:
         results = [msgspec.json.decode(result, type=Evaluation) for [result] in found]
         return sorted(results, key=lambda result: (result.step is None, result.step or 0))
 
+    def evaluations_of(self, version: Version) -> list[Evaluation]:
+        found = self.query(
+            "SELECT result FROM evaluations WHERE generation = :generation AND version = :version "
+            "AND result IS NOT NULL",
+            version=version,
+        )
+        return [msgspec.json.decode(result, type=Evaluation) for [result] in found]
+
+    def step_being_evaluated(self) -> int | None:
+        """Whose weights the newest evaluation is of, if it has no result and they are the run's."""
+        row = self.query(
+            "SELECT coalesce(number, 0) FROM evaluations e LEFT JOIN steps s USING (version) "
+            "WHERE id = (SELECT max(id) FROM evaluations) AND e.generation = :generation "
+            "AND result IS NULL AND (version = 0 OR state = 'done')"
+        ).fetchone()
+        return row[0] if row else None
+
+    def staleness(self, group: int, step: int) -> int:
+        """By how many steps the weights of `step` are ahead of the oldest that sampled a group."""
+        sql = f"SELECT coalesce(:step - {SAMPLED_AT}, 0) FROM groups g WHERE id = :id"
+        return int(self.query(sql, id=group, step=step).fetchone()[0])
+
+    def recent_passes(self, task: str, groups: int) -> tuple[int, int]:
+        """How many episodes passed in a task's newest groups, and how many were scored."""
+        passed, scored = self.query(
+            "SELECT total(passed), total(scored) FROM (SELECT * FROM passes "
+            "WHERE generation = :generation AND task = :task ORDER BY group_id DESC LIMIT :groups)",
+            task=task,
+            groups=groups,
+        ).fetchone()
+        return int(passed), int(scored)
+
     def open_groups(self, evaluation: int | None = None) -> list[OpenGroup]:
         found = self.query(
             "SELECT id, task, size, draw FROM groups WHERE generation = :generation "
-            "AND state = 'open' AND evaluation IS :evaluation ORDER BY draw, id",
+            "AND state = 'open' AND evaluation IS :evaluation ORDER BY +draw, id",
             evaluation=evaluation,
         )
         return [OpenGroup(*row) for row in found]
@@ -210,7 +262,7 @@ class Reader:
 
     def has_sessions(self) -> bool:
         """Whether the stand-alone gateway has stored a turn here."""
-        sql = "SELECT 1 FROM episodes WHERE generation = :generation AND group_id IS NULL"
+        sql = "SELECT 1 FROM episodes WHERE group_id IS NULL AND +generation = :generation"
         return self.query(sql).fetchone() is not None
 
     def session_state(self, session: str) -> EpisodeState | None:

@@ -216,6 +216,10 @@ MIGRATIONS = [
         WHERE g.state != 'open' AND e.reward IS NOT NULL GROUP BY g.id;
     CREATE INDEX groups_by_task ON groups (generation, task) WHERE task IS NOT NULL;
     CREATE INDEX steps_by_number ON steps (generation, number) WHERE state != 'rolled back';
+    ALTER TABLE steps ADD COLUMN max_staleness INTEGER;  -- the bound that it was taken under
+    -- So that neither a step nor a resume takes longer as the run grows.
+    CREATE INDEX steps_by_state ON steps (generation, state);
+    CREATE INDEX evaluations_by_version ON evaluations (generation, version);
     """,
 ]
 

@@ -12,9 +12,9 @@ log = logging.getLogger(__name__)
 
 def recover(ledger: Ledger) -> Step | None:
     """Rolls back to the newest sound checkpoint, and returns its step."""
-    checkpoints, steps = Checkpoints(ledger.folder), ledger.steps()
+    checkpoints = Checkpoints(ledger.folder)
     present, done = checkpoints.all(), ledger.newest_saved()
-    saved = (step for step in reversed(steps) if checkpoints.path(step) in present)
+    saved = filter(None, (ledger.step(checkpoints.number(path)) for path in reversed(present)))
     last = next((step for step in saved if not checkpoints.fault(step)), None)
     kept = last.number if last else 0
     if done and done.number > kept:
@@ -24,13 +24,14 @@ def recover(ledger: Ledger) -> Step | None:
                 f"{fault}, and no earlier checkpoint is whole; put it back, or start a new run"
             )
         log.warning("%s", fault)
-    if kept < len(steps):
+    if ledger.step(kept + 1):
         log.warning("the weights after step %d are lost, so those steps are rolled back", kept)
     ledger.roll_back(last.version if last else 0)
     if last:  # The process may have died between saving it and saying so.
         ledger.mark_saved(last)
-    for path in set(present) - {checkpoints.path(step) for step in steps[:kept]}:
-        log.warning("moved %s to %s", path, checkpoints.set_aside(path))
+    for path in present:
+        if not 0 < checkpoints.number(path) <= kept:
+            log.warning("moved %s to %s", path, checkpoints.set_aside(path))
     return last
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ import aiohttp
 from treadle.core.errors import ConfigError, EngineError
 from treadle.core.hashing import digest
 from treadle.core.types import Version
-from treadle.engines.base import Decode, EngineSettings, Export, Request, Sample
+from treadle.engines.base import Decode, Engine, EngineSettings, Export, Request, Sample
 from treadle.engines.labels import Labels
 from treadle.engines.remote.api import CHECK_SECONDS, Api, Interruption, Outage
 from treadle.engines.remote.atropos import AtroposVllm
 from treadle.engines.remote.outside import OutsideServer
 from treadle.engines.remote.server import Server
 from treadle.engines.remote.sglang import Sglang, SglangRouter
-from treadle.engines.remote.shelf import Shelf
+from treadle.engines.remote.shelf import Shelf, Weights
 from treadle.engines.remote.vllm import Vllm
 
 RECHECK_SECONDS = 2.0
@@ -39,6 +40,7 @@ class RemoteEngine:
         self._shelf = shelf
         self._retries = retries
         self._updating = asyncio.Lock()
+        self._pinned: Weights | None = None
 
     @property
     def context_length(self) -> int:
@@ -46,7 +48,14 @@ class RemoteEngine:
 
     @property
     def policy_version(self) -> Version:
-        return self._shelf.current.version
+        return (self._pinned or self._shelf.current).version
+
+    @contextmanager
+    def pinned(self) -> Iterator[Engine]:
+        view = copy(self)
+        view._pinned = self._shelf.current
+        with self._shelf.using(view._pinned.adapter):
+            yield view
 
     async def generate(self, request: Request) -> Sample:
         request.check(self.context_length)
@@ -55,7 +64,7 @@ class RemoteEngine:
                 await self._refresh(attempt)
             if server := self._choose(request.session):
                 with suppress(Outage):
-                    sample = await server.generate(request)
+                    sample = await server.generate(request, self._pinned)
                     self.pictured = request if request.images else self.pictured
                     return sample
         raise _failure(self.servers)

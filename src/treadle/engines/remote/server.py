@@ -44,19 +44,23 @@ class Server:
         self._shelf = shelf
         self._decode = decode
         self._held: Weights | None = None
+        self._adapters: set[str] = set()
+        """The run's, as far as is known."""
         self._doubted = False
         self._idle = asyncio.Event()
         self._refreshing: asyncio.Task[None] | None = None
 
-    async def generate(self, request: Request) -> Sample:
+    async def generate(self, request: Request, pinned: Weights | None = None) -> Sample:
         """One attempt. After an `Outage` the server is down until a `refresh` succeeds."""
-        while (weights := self._shelf.current) != self._held:
+        while self._shelf.current != self._held:
             await asyncio.shield(self.refresh())
             if self.fault:
                 raise Outage(f"{self.url}: {self.fault}")
+        weights = pinned or self._shelf.current
         self.running += 1
         try:
-            answer = await self._api.generate(request, weights.adapter)
+            with self._shelf.using(weights.adapter):
+                answer = await self._api.generate(request, weights.adapter)
             return self._accept(answer, request, weights)
         except (Outage, Rejection) as error:
             if isinstance(error, Rejection):
@@ -89,8 +93,8 @@ class Server:
             await asyncio.wait([self._refreshing])
         with suppress(EngineError, TimeoutError):  # Otherwise the run's next process does it.
             async with asyncio.timeout(CHECK_SECONDS):
-                if self._held and self._held.adapter:
-                    await self._api.unload_adapter(self._held.adapter.name)
+                for name in self._adapters if self._held else ():
+                    await self._api.unload_adapter(name)
 
     def advice(self) -> str:
         return f"Launch it with:\n  {self._api.launch_command(self._shelf.current)}"
@@ -109,7 +113,8 @@ class Server:
                     sizes = f"from {self.context_length} to {state.context_length}"
                     raise EngineError(f"its context has shrunk {sizes}")
                 self.context_length = self.context_length or state.context_length
-                await self._load(state, weights)
+                with self._shelf.using(*self._shelf.adapters):
+                    await self._load(state, weights)
                 self._held = weights
         except EngineError as error:
             self._fail(error)
@@ -130,22 +135,22 @@ class Server:
             ) from error
 
     async def _load(self, state: State, weights: Weights) -> None:
-        """Makes only the changes that `state` calls for."""
-        base, adapter = weights.base, weights.adapter
+        """Makes only the changes that `state` calls for. Only a whole model waits for requests."""
+        base, needed = weights.base, {adapter.name: adapter for adapter in self._shelf.adapters}
         reload = state.label is None or not _is_base(state.label, weights)
         own = {name for name in state.adapters if name.startswith(self._shelf.prefix)}
-        retired = own - {adapter.name} if adapter else own
-        while self.running and (reload or retired):
+        while self.running and reload:
             self._idle.clear()
             await self._idle.wait()
-        for name in retired:
+        for name in own - needed.keys():
             await self._api.unload_adapter(name)
         try:
             if reload:
                 path, label = (base.path, base.name) if base else (state.origin, "default")
                 await self._api.load_base(path, label)
-            if adapter and adapter.name not in own:
-                await self._api.load_adapter(adapter)
+            for name in needed.keys() - own:
+                await self._api.load_adapter(needed[name])
+            self._adapters = set(needed)
         except EngineError as error:
             raise (Outage if isinstance(error, Outage) else EngineError)(
                 f"it did not take the weights: {error}. It must be able to read "

@@ -4,7 +4,9 @@ import asyncio
 import secrets
 import shutil
 import socket
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
@@ -46,6 +48,22 @@ class Shelf:
         self._folder = settings.weights_dir or run.resolve() / "weights"
         self._as_seen = PurePosixPath(settings.server_weights_dir or self._folder)
         self._temporary = settings.weights_dir is None
+        self._in_use: Counter[Parcel] = Counter()
+
+    @property
+    def adapters(self) -> set[Parcel]:
+        """Those that the servers need: the current one, and older ones that are still in use."""
+        return set(filter(None, [self.current.adapter, *self._in_use]))
+
+    @contextmanager
+    def using(self, *adapters: Parcel | None) -> Iterator[None]:
+        """Keeps their folders too, from which a server short of room would read them again."""
+        used = Counter(filter(None, adapters))
+        self._in_use += used
+        try:
+            yield
+        finally:
+            self._in_use -= used
 
     async def put(self, version: Version, export: Export | None) -> None:
         """Makes `version` current. An adapter goes on top of the last whole model."""
@@ -56,8 +74,8 @@ class Shelf:
         self.current = Weights(version, base, adapter)
 
     async def sweep(self) -> None:
-        """Removes this run's folders, but for the current ones."""
-        kept = {parcel.name for parcel in (self.current.base, self.current.adapter) if parcel}
+        """Removes this run's folders, but for those that are needed."""
+        kept = {parcel.name for parcel in (self.current.base, *self.adapters) if parcel}
         for folder in list(self._folder.glob(f"{self.prefix}*")):
             if folder.name not in kept:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

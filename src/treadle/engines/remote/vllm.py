@@ -145,7 +145,8 @@ class Vllm(Api):
         if weights.adapter and (needed := weights.adapter.rank):
             rank = next((rank for rank in _RANKS if rank >= needed), needed)
             words = ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", *words]
-            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+            # By default, requests for two versions could not be in one batch.
+            words += ["--enable-lora", "--max-loras", "4", "--max-lora-rank", str(rank)]
         if weights.base:
             words = ["VLLM_SERVER_DEV_MODE=1", *words]
         return shlex.join(words)
