@@ -76,7 +76,7 @@ class Scorer(torch.nn.Module):
         return logits
 
     def _score(self, states: Tensor, *rest: Tensor) -> Any:
-        return _Softmax.apply(self._logits(states), *rest)
+        return _Softmax.apply(self._logits(states), *rest)  # type: ignore[no-untyped-call]
 
 
 class _Softmax(torch.autograd.Function):
