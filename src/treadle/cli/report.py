@@ -38,6 +38,12 @@ def held_out_line(result: Evaluation) -> str:
     )
 
 
+def outcome(record: EpisodeRecord) -> str:
+    if record.reward is None:
+        return f"failed: {record.failure}" if record.failure else "no reward"
+    return f"reward {record.reward:g}, {'passed' if record.passed else 'did not pass'}"
+
+
 def evaluation(result: Evaluation) -> None:
     out.print(held_out_line(result))
     out.print("  ".join(f"pass@{k} {rate:.0%}" for k, rate in result.pass_at_k.items()))
@@ -52,7 +58,8 @@ def trained(folder: Path) -> None:
 
 
 def status(run: Status) -> None:
-    out.print(plain(f"{run.model}, step {run.step}{', finished' if run.finished else ''}"))
+    model = run.model or "no model of its own"
+    out.print(plain(f"{model}, step {run.step}{', finished' if run.finished else ''}"))
     for step in run.steps[-5:]:
         out.print(step_line(step.step, step.metrics))
     for result in run.evals:
@@ -65,6 +72,9 @@ def status(run: Status) -> None:
         out.print(f"  {times} skipped: {reason}")
     if run.checkpoint:
         out.print(plain(f"checkpoint: {run.checkpoint}"))
+    for finding in run.findings:
+        out.print(plain(f"\n{finding.problem}"), style="bold yellow")
+        out.print(plain(f"  {finding.advice}"))
 
 
 def audit(result: Audit) -> None:

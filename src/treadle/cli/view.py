@@ -20,9 +20,9 @@ def view(
     import asyncio
 
     from treadle.core.http import listen, serve, url_of
-    from treadle.web.server import make_app
+    from treadle.web.server import viewer_app
 
-    app = make_app(folders, tokenizer)
+    app = viewer_app(folders, tokenizer)
 
     async def show() -> None:
         with listen("127.0.0.1", port, None) as listener:

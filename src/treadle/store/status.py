@@ -5,7 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from treadle.core.types import Evaluation
+from treadle.store.browse import totals
 from treadle.store.checkpoints import Checkpoints
+from treadle.store.diagnosis import Finding, diagnose
 from treadle.store.reader import read_run
 
 
@@ -27,6 +29,8 @@ class Status(Struct, frozen=True):
     failures: dict[str, int]
     groups: dict[str, int]
     skipped: dict[str, int]
+    findings: list[Finding]
+    """What is wrong with the run now."""
 
 
 def read_status(folder: Path) -> Status:
@@ -40,8 +44,9 @@ def read_status(folder: Path) -> Status:
             checkpoint=str(saved[-1].resolve()) if saved else None,
             evals=run.evaluations(),
             steps=[StepLog(step.number, step.version, step.metrics) for step in steps],
-            episodes=run.episode_counts(),
-            failures=run.failures(),
-            groups=run.group_counts(),
-            skipped=run.skips(),
+            episodes=totals.episodes(run),
+            failures=totals.failures(run),
+            groups=totals.groups(run),
+            skipped=totals.skips(run),
+            findings=diagnose(run),
         )

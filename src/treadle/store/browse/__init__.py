@@ -1,0 +1,1 @@
+"""Questions that a person asks of a run. None takes much longer as its episodes grow in number."""

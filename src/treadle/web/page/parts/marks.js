@@ -1,0 +1,66 @@
+// Small things that several views say in the same way.
+
+import { h } from "../dom.js";
+import { number } from "../format.js";
+import { link } from "../route.js";
+
+export const SPLITS = { train: "training", eval: "held-out" };
+
+export function badge(text, tone = "") {
+  return h(`span.badge.${tone}`, text);
+}
+
+export function outcome({ state, passed }) {
+  if (state === "scored") return passed ? badge("passed", "good") : badge("not passed");
+  return badge(state, { failed: "bad", running: "busy" }[state]);
+}
+
+export function fate({ state, reason }) {
+  const tone = { trained: "good", handed: "good", open: "busy", ready: "busy" }[state];
+  return badge(reason ? `${state}: ${reason}` : state, tone);
+}
+
+export function heldOut({ split }) {
+  return split === "eval" && badge(SPLITS.eval);
+}
+
+/** A square for each episode, filled as far as its score reaches. */
+export function squares({ scores, passed }, most = 16) {
+  const [low, high] = [Math.min(0, ...scores), Math.max(1, ...scores)];
+  const square = (score, n) =>
+    h(`i.${passed[n] ? "passed" : ""}`, {
+      title: number(score),
+      style: { "--share": (score - low) / (high - low) },
+    });
+  const label = `scores ${scores.map(number).join(", ")}`;
+  const more = scores.length > most && h("small", `+${scores.length - most}`);
+  return h(
+    "span.squares",
+    { role: "img", "aria-label": label },
+    scores.slice(0, most).map(square),
+    more,
+  );
+}
+
+export function taskLink(task) {
+  return h("a.mono", { href: link("groups", { task }) }, task);
+}
+
+export function card(title, note, ...content) {
+  return h("section.card", h("div.head", h("h2", title), note && h("span.note", note)), content);
+}
+
+/** Names and values; a pair without a value is left out. */
+export function facts(pairs) {
+  const given = pairs.filter(([, value]) => (value ?? false) !== false);
+  return h(
+    "dl.facts",
+    given.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
+}
+
+/** Links to what comes before and after, either of which may be missing. */
+export function pager(previous, next) {
+  const button = (href, key, text) => h("a.button", { href, "data-key": key }, text);
+  return h("span.pager", button(previous, "[", "‹ Previous"), button(next, "]", "Next ›"));
+}

@@ -1,0 +1,110 @@
+// One episode, or one sequence of a posted group: as messages or as tokens, with its verdict.
+
+import { h } from "../dom.js";
+import { count, duration, number, signed } from "../format.js";
+import { card, facts, fate, heldOut, outcome, pager, taskLink } from "../parts/marks.js";
+import { tokens } from "../parts/tokens.js";
+import { report, transcript } from "../parts/transcript.js";
+import { ask, changed, link } from "../route.js";
+import { clamp } from "../stats.js";
+
+export async function episode(query) {
+  const which = { id: query.id, member: query.member };
+  const data = await ask("episode", which);
+  const { attempt, siblings } = data;
+  const posted = attempt.link.member !== null;
+  const tab = query.tab ?? (posted && !attempt.branches.length ? "tokens" : "messages");
+  const branch = clamp(Number.parseInt(query.branch) || 1, 1, attempt.branches.length || 1) - 1;
+  const place = siblings.findIndex(
+    ({ id, member }) => id === attempt.link.id && member === attempt.link.member,
+  );
+  const sibling = (by) =>
+    siblings[place + by] && changed({ ...siblings[place + by], branch: null });
+  const content =
+    tab === "tokens" ? await asTokens(which, branch) : asMessages(data, branch, query.q);
+  return [
+    h(
+      "div.title",
+      h(
+        "h1",
+        posted
+          ? `Sequence ${attempt.link.member} of group ${attempt.link.id}`
+          : `Episode ${attempt.link.id}`,
+      ),
+      outcome(attempt),
+      data.episode && heldOut(data.episode),
+      siblings.length > 1 && pager(sibling(-1), sibling(1)),
+    ),
+    h(
+      "div.episode",
+      h("section.card", tabs(tab, branch, attempt.branches.length), content),
+      h("aside", result(data, query.q), metrics(data.metrics), tools(data.tools ?? [])),
+    ),
+  ];
+}
+
+function tabs(tab, branch, branches) {
+  const one = (text, changes, on, key) =>
+    h("a", { href: changed(changes), "aria-current": on && "true", "data-key": !on && key }, text);
+  const views = ["Messages", "Tokens"].map((text) =>
+    one(text, { tab: text.toLowerCase() }, (tab === "tokens") === (text === "Tokens"), "t"),
+  );
+  const forks = Array.from({ length: branches }, (_, n) =>
+    one(n ? n + 1 : "Branch 1", { branch: n + 1 }, n === branch),
+  );
+  return h(
+    "div.tabs",
+    h("nav", { "aria-label": "Form" }, views),
+    branches > 1 && h("nav", { "aria-label": "Branch" }, forks),
+  );
+}
+
+function asMessages({ attempt, prompt }, branch, wanted) {
+  if (attempt.branches.length) return transcript(attempt.branches[branch], { wanted, stops: true });
+  const why =
+    attempt.state === "running" ? "Its messages are stored when it ends." : "It has no messages.";
+  return [prompt && transcript([{ role: "task", pieces: [prompt] }]), h("p.note", why)];
+}
+
+async function asTokens(which, branch) {
+  const { branches, lack } = await ask("tokens", which);
+  return branches[branch] ? tokens(branches[branch], lack) : h("p.note", "It has no tokens.");
+}
+
+function result({ attempt, group, episode }, wanted) {
+  const { reward, score, advantage } = attempt;
+  const up = group && h("a", { href: link("group", { id: group.id }), "data-key": "u" }, group.id);
+  return card(
+    "Result",
+    null,
+    facts([
+      ["Reward", number(reward)],
+      ["Score", score !== null && score !== reward && number(score)],
+      ["Advantage", advantage !== null && signed(advantage)],
+      ["Group", group && [up, " ", fate(group)]],
+      ["Task", episode?.task && taskLink(episode.task)],
+      ["Step", group && count(group.step)],
+      ["Took", episode && duration(episode.seconds)],
+      ["Session", episode && h("span.mono", episode.session)],
+    ]),
+    report(attempt, wanted),
+  );
+}
+
+function metrics(pairs) {
+  return (
+    pairs.length > 0 &&
+    card("Metrics", null, facts(pairs.map(([name, value]) => [name, number(value)])))
+  );
+}
+
+function tools(offered) {
+  const tool = ({ name, description, parameters }) =>
+    h(
+      "details.tool",
+      h("summary.mono", name),
+      h("p", description),
+      h("pre", JSON.stringify(parameters, null, 2)),
+    );
+  return offered.length > 0 && card("Tools", null, offered.map(tool));
+}

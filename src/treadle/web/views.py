@@ -1,0 +1,209 @@
+"""What each view of the page is given. A function takes a run and the view's query."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
+from statistics import fmean
+from typing import Any
+
+from msgspec import Struct
+
+from treadle.core.errors import ModelError
+from treadle.core.files import storable
+from treadle.core.http import Refusal
+from treadle.core.messages import dump
+from treadle.core.types import EpisodeRecord, Group, Trajectory, trajectories
+from treadle.store.browse import totals
+from treadle.store.browse.curves import curves, held_out
+from treadle.store.browse.episodes import (
+    EpisodeFilter,
+    EpisodeRow,
+    episodes_of,
+    find_episode,
+    list_episodes,
+)
+from treadle.store.browse.groups import GroupFilter, GroupRow, find_group, find_prompt, list_groups
+from treadle.store.browse.paging import Id
+from treadle.store.browse.tasks import TaskFilter, census, list_tasks
+from treadle.store.diagnosis import diagnose
+from treadle.store.reader import Reader
+from treadle.train.advantages import ADVANTAGES, centered
+from treadle.web import transcripts
+from treadle.web.tokens import load_tokenizer, spell
+
+_SHOWN = ("model", "seed", "sampling", "train", "eval", "rollout")
+"""Of the config. Other sections can hold a secret, such as a value of `agent.env`."""
+_FAILURES = 8
+
+
+class Nothing(Struct):
+    pass
+
+
+class Which(Struct):
+    id: Id
+    member: Id | None = None
+    """With it, `id` is a posted group's, and this is the place of one of its sequences."""
+
+
+class Attempt(Struct, frozen=True):
+    """An episode, or one sequence of a posted group."""
+
+    link: Which
+    state: str
+    reward: float | None
+    score: float | None
+    passed: bool
+    advantage: float | None
+    branches: list[list[transcripts.Entry]]
+    failure: str | None = None
+    report: str = ""
+
+
+class Views:
+    def __init__(self, run: Reader, tokenizer: str | None) -> None:
+        self._run = run
+        self._config = run.config() or {}
+        self._tokenizer = tokenizer or self._config.get("tokenizer") or self._config.get("model")
+
+    def overview(self, _: Nothing) -> Any:
+        run = self._run
+        return {
+            "finished": run.finished(),
+            "outside": run.follows_outside_weights(),
+            "findings": diagnose(run),
+            "curves": curves(run),
+            "evals": held_out(run),
+            "episodes": totals.episodes(run),
+            "failures": list(totals.failures(run, _FAILURES).items()),
+            "groups": totals.groups(run),
+            "skipped": totals.skips(run),
+            "settings": dict(_flat({key: self._config.get(key) for key in _SHOWN})),
+        }
+
+    def census(self, _: Nothing) -> Any:
+        return census(self._run)
+
+    def tasks(self, wanted: TaskFilter) -> Any:
+        return list_tasks(self._run, wanted)
+
+    def groups(self, wanted: GroupFilter) -> Any:
+        return list_groups(self._run, wanted)
+
+    def episodes(self, wanted: EpisodeFilter) -> Any:
+        return list_episodes(self._run, wanted)
+
+    def group(self, which: Which) -> Any:
+        group = self._group(which.id)
+        if group.task is None:
+            attempts = list(self._posted(self._run.group(group.id), group))
+        else:
+            rows = episodes_of(self._run, group.id)
+            attempts = [self._attempt(*self._episode(row.id), group) for row in rows]
+        rule = self._config.get("train", {}).get("advantage", "centered")
+        return {
+            "group": group,
+            "attempts": attempts,
+            "rule": rule,
+            "exact": rule in ADVANTAGES,
+            "last": find_group(self._run, group.id + 1) is None,
+        }
+
+    def episode(self, which: Which) -> Any:
+        if which.member is not None:
+            posted, group = self._sequence(which), self._group(which.id)
+            attempt = list(self._posted(posted, group))[which.member]
+            siblings = [Which(group.id, n) for n in range(len(posted.members))]
+            return {"attempt": attempt, "group": group, "siblings": siblings, "metrics": []}
+        row, record = self._episode(which.id)
+        own = self._group(row.group) if row.group else None
+        return {
+            "attempt": self._attempt(row, record, own),
+            "group": own,
+            "siblings": [Which(e.id) for e in episodes_of(self._run, own.id)] if own else [],
+            "metrics": [(storable(name), value) for name, value in record.metrics.items()],
+            "episode": row,
+            "prompt": find_prompt(self._run, row.task),
+            "tools": [tool["function"] for turn in record.turns[:1] for tool in turn.tools],
+        }
+
+    def tokens(self, which: Which) -> Any:
+        paths: list[Trajectory]
+        if which.member is None:
+            paths = list(trajectories(self._episode(which.id)[1].turns))
+        else:
+            paths = self._sequence(which).members[which.member].trajectories
+        try:
+            if not self._tokenizer:
+                raise ModelError("the run names no model; give one with --tokenizer")
+            tokenizer, lack = load_tokenizer(self._tokenizer), None
+        except ModelError as error:
+            tokenizer, lack = None, storable(str(error))
+        return {"branches": [spell(path, tokenizer) for path in paths], "lack": lack}
+
+    def _group(self, group: int) -> GroupRow:
+        if (found := find_group(self._run, group)) is None:
+            raise Refusal(404, f"this run has no group {group}")
+        return found
+
+    def _episode(self, episode: int) -> tuple[EpisodeRow, EpisodeRecord]:
+        if (found := find_episode(self._run, episode)) is None:
+            raise Refusal(404, f"this run has no episode {episode}")
+        return found
+
+    def _sequence(self, which: Which) -> Group:
+        group = self._group(which.id)
+        if group.task is not None or (which.member or 0) >= len(group.scores):
+            raise Refusal(404, f"group {group.id} has no posted sequence {which.member}")
+        return self._run.group(group.id)
+
+    def _attempt(self, row: EpisodeRow, record: EpisodeRecord, group: GroupRow | None) -> Attempt:
+        return Attempt(
+            link=Which(row.id),
+            state=row.state,
+            reward=row.reward,
+            score=row.score,
+            passed=row.passed,
+            advantage=self._advantage(group, row.score) if group else None,
+            branches=transcripts.of_turns(record.turns),
+            failure=row.failure,
+            report=record.report,
+        )
+
+    def _posted(self, posted: Group, group: GroupRow) -> Iterator[Attempt]:
+        chats, given = (
+            dict(enumerate(posted.extra.get(k, ()))) for k in ("messages", "advantages")
+        )
+        for n, member in enumerate(posted.members):
+            own = list(compress(given.get(n, ()), member.trajectories[0].loss_mask))
+            advantage = fmean(own) if own else self._advantage(group, member.score)
+            branches = [transcripts.of_posted(chats[n])] if chats.get(n) else []
+            link, score = Which(posted.id, n), member.score
+            yield Attempt(link, "scored", score, score, member.passed, advantage, branches)
+
+    def _advantage(self, group: GroupRow, score: float | None) -> float | None:
+        """A user's own function is never run, so the plain difference stands in for it."""
+        settings = self._config.get("train", {})
+        if score is None or group.split == "eval" or settings.get("loss") == "sft":
+            return None
+        rule = ADVANTAGES.get(settings.get("advantage"), centered)
+        return rule(group.scores)[group.scores.index(score)]
+
+
+VIEWS: dict[str, tuple[Callable[[Views, Any], Any], type[Struct]]] = {
+    "overview": (Views.overview, Nothing),
+    "census": (Views.census, Nothing),
+    "tasks": (Views.tasks, TaskFilter),
+    "groups": (Views.groups, GroupFilter),
+    "episodes": (Views.episodes, EpisodeFilter),
+    "group": (Views.group, Which),
+    "episode": (Views.episode, Which),
+    "tokens": (Views.tokens, Which),
+}
+
+
+def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, storable(value if isinstance(value, str) else dump(value))
