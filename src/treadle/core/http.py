@@ -127,7 +127,7 @@ def _inflate(body: bytes, encoding: str, most: int) -> bytes:
     if encoding not in _WINDOW_BITS:
         raise Refusal(415, f"Content-Encoding must be {' or '.join(_WINDOW_BITS)}, or left out")
     inflater = isal_zlib.decompressobj(_WINDOW_BITS[encoding])
-    with suppress(isal_zlib.error):
+    with suppress(isal_zlib.error):  # type: ignore[arg-type]  # Its stub calls it an instance.
         body = inflater.decompress(body, most)
         if len(body) == most or (inflater.eof and not inflater.unused_data):
             return body

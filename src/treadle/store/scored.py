@@ -25,6 +25,8 @@ MASKED = -100
 """In `masks`, a position that is not trained."""
 NO_LOGPROB = 1.0
 """In `inference_logprobs`, the same."""
+WINDOW_BITS = 9
+"""For deflating. On lists of numbers, the smallest window is both quickest and tightest."""
 
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 """A list that is refused at its first bad item, however many it has."""
@@ -57,7 +59,7 @@ def encode(data: ScoredData) -> bytes:
 
 def pack(data: ScoredData) -> bytes:
     """JSON, so that it is served without being parsed; deflated, which halves the time to sync."""
-    return isal_zlib.compress(encode(data), 1)
+    return isal_zlib.compress(encode(data), 1, WINDOW_BITS)
 
 
 def unpack(packed: bytes) -> bytes:

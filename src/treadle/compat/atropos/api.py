@@ -23,7 +23,7 @@ from treadle.core import http
 from treadle.core.errors import RequestError, describe
 from treadle.core.http import Refusal, json_response
 from treadle.store.ledger import Ledger
-from treadle.store.scored import Items, ScoredData
+from treadle.store.scored import WINDOW_BITS, Items, ScoredData
 
 log = logging.getLogger(__name__)
 
@@ -212,6 +212,6 @@ async def _stream(request: web.Request, pieces: Iterable[bytes]) -> web.StreamRe
 
 
 def _gzip(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    deflater = isal_zlib.compressobj(1, wbits=31)
+    deflater = isal_zlib.compressobj(1, wbits=16 + WINDOW_BITS)  # 16 asks for gzip's framing.
     yield from map(deflater.compress, pieces)
     yield deflater.flush()
