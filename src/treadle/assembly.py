@@ -6,11 +6,13 @@ come first.
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from treadle.cluster.driver import check_ray, open_workers
+from treadle.cluster.wire import Brief
 from treadle.config import Config, check_resumable
 from treadle.core.errors import ConfigError
 from treadle.core.progress import Progress
@@ -25,7 +27,7 @@ from treadle.logs.base import Subject
 from treadle.logs.logger import Logger, check_installed
 from treadle.policy import open_policy
 from treadle.rollout.evaluation import Evaluator
-from treadle.rollout.runner import Runner
+from treadle.rollout.runner import Place, Runner
 from treadle.rollout.scheduler import Scheduler
 from treadle.rollout.tasks import Splitter
 from treadle.store.checkpoints import Checkpoints
@@ -60,6 +62,7 @@ class Run:
     """None until a new run begins."""
     resumed: Ledger | None
     """The same ledger, if an earlier process left results in it."""
+    workers: Place | None = None
 
     def weights(self, step: Step | None) -> Path | None:
         if step is None:
@@ -122,6 +125,7 @@ class Run:
             config.rollout.timeout,
             demonstrate=config.train.loss == "sft",
             endpoints=config.endpoints,
+            workers=self.workers,
         )
 
     def scheduler(self, runner: Runner) -> Scheduler:
@@ -150,6 +154,7 @@ async def open_run(
     async with AsyncExitStack() as stack:
         if ledger is None and (folder / DATABASE).exists():
             ledger = stack.enter_context(write_run(folder))
+            _check_own(ledger)
         if ledger and ledger.has_sessions():
             raise ConfigError(f"{folder} holds a gateway's sessions; give --run another folder")
         # A folder in which nothing was ever scored takes any config: the last one may be why.
@@ -168,6 +173,7 @@ async def open_run(
             raise ConfigError("atropos: only `treadle train` runs Atropos environments")
         for name, endpoint in config.endpoints.items():
             endpoint.connect(name)  # A missing key should not wait for an episode to find it.
+        check_ray(config.ray)
         env = load_env(config.env, config.agent, config.sandbox, config.seed)
         held, known = config.eval, resumed.splits() if resumed else {}
         splitter = Splitter(
@@ -182,6 +188,30 @@ async def open_run(
                 "see eval.tasks, eval.max_share and eval.subset"
             )
 
+        workers = None
+        if config.ray.address:
+            progress.begin("waiting for a worker")
+            workers = await stack.enter_async_context(_workers(config, found[0]))
+
         progress.begin("loading the model")
         log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
-        yield Run(config, folder, progress, stack, env, tasks, evaluated, ledger, resumed)
+        yield Run(config, folder, progress, stack, env, tasks, evaluated, ledger, resumed, workers)
+
+
+def _check_own(ledger: Ledger) -> None:
+    """The version numbers of another trainer's groups name no step of ours."""
+    atropos = (ledger.config() or {}).get("atropos", {})
+    takes_posts = atropos.get("file") or atropos.get("port")
+    fed = ledger.follows_outside_weights() and ledger.has_results()
+    if fed or (ledger.posted_groups() and not takes_posts):
+        raise ConfigError(
+            f"{ledger.folder} holds groups for another trainer; give --run another folder"
+        )
+
+
+def _workers(config: Config, trial: Task) -> AbstractAsyncContextManager[Place]:
+    rollout = config.rollout
+    brief = Brief(
+        config.env, config.agent, config.sandbox, config.endpoints, config.seed, rollout.timeout
+    )
+    return open_workers(config.ray, brief, rollout.concurrency, trial, config.engine.api_key)

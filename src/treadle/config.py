@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from treadle.agents.episode import EndpointSettings
 from treadle.agents.settings import COMMAND_PROMPT, AgentSettings
+from treadle.cluster.settings import RaySettings
 from treadle.core import yamlfile
 from treadle.core.errors import ConfigError
 from treadle.core.files import read_text
@@ -32,7 +33,7 @@ S = TypeVar("S", bound=Settings)
 DEMO = Path(__file__).with_name("demo.yaml")
 
 RESUMABLE = (
-    *("engine.", "rollout.", "sandbox.", "gateway.", "endpoints.", "log."),
+    *("engine.", "rollout.", "sandbox.", "gateway.", "endpoints.", "log.", "ray."),
     *("atropos.port", "atropos.timeout"),
     *("eval.every", "eval.samples", "eval.temperature"),
     *("train.steps", "train.learning_rate", "train.tokens_per_pass", "train.max_staleness"),
@@ -58,6 +59,7 @@ class Config(Settings):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     rollout: RolloutSettings = RolloutSettings()
+    ray: RaySettings = RaySettings()
     engine: EngineSettings = EngineSettings()
     sandbox: SandboxSettings = SandboxSettings()
     gateway: GatewaySettings = GatewaySettings()

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import SupportsFloat
+from typing import Protocol, SupportsFloat
 
 from treadle.agents.episode import EndpointSettings, Episode
 from treadle.core.errors import ContextOverflow, GraderError, TaskError, TreadleError
@@ -17,8 +17,17 @@ from treadle.gateway.call import SamplingSettings
 from treadle.gateway.forward import Forward
 from treadle.gateway.policy import Policy
 from treadle.gateway.relay import Relay
-from treadle.gateway.session import Session
+from treadle.gateway.session import Answerer, Session
 from treadle.sandbox.base import SandboxSettings, Wrecked
+
+
+class Place(Protocol):
+    """Where episodes run."""
+
+    async def play(
+        self, task: Task, policy: Answerer, sampling: SamplingSettings, seed: int, name: str
+    ) -> EpisodeRecord:
+        """Whatever goes wrong with the episode is the record's `failure`."""
 
 
 @dataclass(frozen=True)
@@ -31,25 +40,47 @@ class Runner:
     demonstrate: bool = False
     """Play the environment's own replies, where it has some, in place of the model's."""
     endpoints: Mapping[str, EndpointSettings] = field(default_factory=dict)
+    workers: Place | None = None
+    """Where episodes run, if not in this process. `policy` answers their calls either way."""
 
     async def run(self, task: Task, seed: int, name: str = "") -> EpisodeRecord:
-        """Never raises: whatever goes wrong is the record's `failure`.
+        """Whatever goes wrong is the record's `failure`, but for a `RunError` from `workers`.
 
         `name` is the session's in the ledger, by which a server that keeps sessions knows it too.
         """
-        if isinstance(self.policy, Policy):  # A random name would change what a seed gives.
-            name = ""
-        record = await self._run(task, seed, name)
+        try:
+            policy = self._scripted(task) or self.policy
+        except (Exception, SystemExit) as error:
+            return EpisodeRecord([], failure=failure_of(error))
+        place = self.workers or Here(self.env, self.sandbox, self.timeout, self.endpoints)
+        record = await place.play(task, policy, self.sampling, seed, name)
         if isinstance(self.policy, Forward):
             await self.policy.close(name, record.reward)
         return record
 
-    async def _run(self, task: Task, seed: int, name: str) -> EpisodeRecord:
-        session = Session(self.policy, self.sampling, seed)
+    def _scripted(self, task: Task) -> Policy | None:
+        if not (self.demonstrate and isinstance(self.policy, Policy)):
+            return None
+        replies = self.env.demonstrate(task)
+        return replace(self.policy, engine=_Script(self.policy, replies)) if replies else None
+
+
+@dataclass(frozen=True)
+class Here:
+    """This process, as a place."""
+
+    env: Env
+    sandbox: SandboxSettings
+    timeout: float
+    endpoints: Mapping[str, EndpointSettings]
+
+    async def play(
+        self, task: Task, policy: Answerer, sampling: SamplingSettings, seed: int, name: str
+    ) -> EpisodeRecord:
+        session = Session(policy, sampling, seed, name=name)
         started = time.monotonic()
         deadline = asyncio.timeout(self.timeout)
         try:
-            session = Session(self._scripted(task) or self.policy, self.sampling, seed, name=name)
             episode = Episode(session, self.sandbox, self.endpoints)
             async with deadline:
                 reward = await self._attempt(task, episode, session)
@@ -79,14 +110,8 @@ class Runner:
                 stalled = "the engine" if session.abandoned else "the environment"
                 failure = f"still waiting for {stalled} after rollout.timeout ({self.timeout:g} s)"
             else:
-                failure = (isinstance(error, TreadleError) and str(error)) or locate(error)
+                failure = failure_of(error)
             return EpisodeRecord(session.turns, failure=failure)
-
-    def _scripted(self, task: Task) -> Policy | None:
-        if not (self.demonstrate and isinstance(self.policy, Policy)):
-            return None
-        replies = self.env.demonstrate(task)
-        return replace(self.policy, engine=_Script(self.policy, replies)) if replies else None
 
     async def _attempt(self, task: Task, episode: Episode, session: Session) -> Reward:
         try:
@@ -98,6 +123,10 @@ class Runner:
         except Wrecked as error:
             return Reward(0.0, {"wrecked": 1}, report=str(error))
         return result if isinstance(result, Reward) else Reward(result)
+
+
+def failure_of(error: BaseException) -> str:
+    return (isinstance(error, TreadleError) and str(error)) or locate(error)
 
 
 def finite(name: str, value: object) -> float:
