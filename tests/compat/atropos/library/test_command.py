@@ -13,7 +13,12 @@ from helpers import write_files
 from treadle.compat.atropos.library import files, flags, imports
 from treadle.compat.atropos.library.env import BaseEnv
 from treadle.compat.atropos.library.loader import run_file
-from treadle.compat.atropos.library.settings import APIServerConfig, BaseEnvConfig, ServerBaseline
+from treadle.compat.atropos.library.settings import (
+    APIServerConfig,
+    BaseEnvConfig,
+    EvalHandlingEnum,
+    ServerBaseline,
+)
 from treadle.core.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("own_process")
@@ -163,11 +168,15 @@ def launch(*words, servers=None):
 @pytest.mark.parametrize("command", flags.COMMANDS)
 def test_flags_beat_yaml_which_beats_the_class(command, tmp_path, caplog):
     text = "env: {group_size: 2, batch_size: 6, weights: {b: 2}, gruop_size: 1}\r\ntesting: yes"
-    write_files(tmp_path, {"c.yaml": f"\ufeff{text}\r\nopenai:\r\n- model_name: m\r\n"})
+    write_files(
+        tmp_path,
+        {"c.yaml": f"\ufeff{text}\r\nopenai:\r\n- {{model_name: m, server_type: VLLM}}\r\n"},
+    )
     got = launch(command, "--config", "c.yaml", "--env.group_size=3", "--openai.base_url", "u")
     assert (got.config.group_size, got.config.batch_size, got.config.total_steps) == (3, 6, 7)
     assert got.config.weights == {"a": 1, "b": 2}
     assert (got.servers.base_url, got.servers.model_name, got.servers.timeout) == ("u", "m", 5)
+    assert got.servers.server_type == "vllm"
     assert got.switches == {"slurm": False, "testing": True}
     assert "env.gruop_size is ignored; did you mean group_size?" in caplog.text
 
@@ -179,6 +188,7 @@ def test_flags_beat_yaml_which_beats_the_class(command, tmp_path, caplog):
         ("wandb_name None", None),
         ("wandb_name 007", "007"),
         ("include_messages", True),
+        ("eval_handling limit_train", EvalHandlingEnum.LIMIT_TRAIN),
         ("use_wandb False", False),
         ("levels easy hard", ["easy", "hard"]),
         ("levels [easy,hard]", ["easy", "hard"]),
@@ -207,6 +217,18 @@ def test_a_flags_value_is_read_as_its_field_needs(words, value):
 def test_a_mistake_in_the_flags_is_named(words, message):
     with pytest.raises(ConfigError, match=message):
         launch(*words.split())
+
+
+def test_a_config_named_only_by_the_constructor_takes_its_required_fields_from_flags():
+    class Needy(BaseEnvConfig):
+        dataset: str
+
+    class Env(BaseEnv):
+        def __init__(self, config: Needy, server_configs): ...
+
+    assert flags.read(Env, ["serve", "--env.dataset", "d"]).config.dataset == "d"
+    with pytest.raises(ConfigError, match=r"env\.dataset: Field required"):
+        flags.read(Env, ["serve"])
 
 
 def test_several_servers_take_no_flags_but_all_follow_the_model():

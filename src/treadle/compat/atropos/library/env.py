@@ -26,9 +26,10 @@ class BaseEnv(Serving):
         kind = cls.env_config_cls
         # Some environments name their config's class only in their constructor.
         named = getattr(cls.__init__, "__annotations__", {}).get("config")
-        return (
-            named if isinstance(named, type) and issubclass(named, kind) else kind
-        )(), ServerBaseline()
+        if isinstance(named, type) and issubclass(named, kind):
+            kind = named
+        # Not validated yet, because a field with no default may come from the flags.
+        return kind.model_construct(), ServerBaseline()
 
     @classmethod
     def cli(cls) -> NoReturn:

@@ -1,9 +1,11 @@
 """The configs that environments subclass and change, so not treadle's frozen, strict `Settings`."""
 
 from enum import Enum
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from treadle.core.settings import AnyCase
 
 
 class EvalHandlingEnum(Enum):
@@ -12,6 +14,10 @@ class EvalHandlingEnum(Enum):
     STOP_TRAIN = "STOP_TRAIN"
     LIMIT_TRAIN = "LIMIT_TRAIN"
     NONE = "NONE"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "EvalHandlingEnum | None":
+        return cls.__members__.get(str(value).upper())
 
 
 class BaseEnvConfig(BaseModel):
@@ -61,11 +67,11 @@ class ReasoningConfig(BaseModel):
 class ServerBaseline(BaseModel):
     """Servers at the addresses where Atropos's trainers start them."""
 
-    model_config = ConfigDict(protected_namespaces=())
+    model_config = ConfigDict(protected_namespaces=(), coerce_numbers_to_str=True)
 
     model_name: str = "default"
     tokenizer_name: str = "none"
-    server_type: Literal["openai", "trl", "sglang", "vllm"] = "openai"
+    server_type: Annotated[Literal["openai", "trl", "sglang", "vllm"], AnyCase] = "openai"
     timeout: int = 1200
     num_max_requests_at_once: int = 512
     num_requests_for_eval: int = 64

@@ -36,7 +36,8 @@ class TeacherDistillationEnv(BaseEnv):
         testing: bool = False,
     ) -> None:
         if isinstance(teacher_server_configs, bool):  # Called with `BaseEnv`'s four arguments.
-            teacher_server_configs, slurm, testing = None, teacher_server_configs, slurm
+            slurm, testing = teacher_server_configs, slurm
+            teacher_server_configs = None
         super().__init__(config, server_configs, slurm=slurm, testing=testing)
         self.teacher_server: ServerManager | None = None
         if config.teacher_enabled:
