@@ -11,7 +11,7 @@ from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 from sympy.parsing import sympy_parser
 
-from treadle.envs.maths.notation import rounds_to
+from treadle.envs.maths.notation import approximates, rounds_to
 
 _NORMALISE = NormalizationConfig(malformed_operators=True, boxed="none")
 _DIGITS = 50
@@ -48,7 +48,7 @@ def equal(given: str, wanted: str) -> bool:
         a, b = one.evalf(_DIGITS), other.evalf(_DIGITS)
         if _is_settled(a) and _is_settled(b) and abs(a - b) > _CLOSE * abs(b):
             return bool(abs(a - b) < 1) and (
-                rounds_to(Fraction(str(a)), wanted) or rounds_to(Fraction(str(b)), given)
+                approximates(wanted, Fraction(str(a))) or rounds_to(Fraction(str(b)), given)
             )
     return bool(verify(other, one, numeric_precision=_DIGITS, timeout_seconds=None))
 

@@ -12,6 +12,7 @@ from treadle.envs.maths.answers import final_answer
 from treadle.envs.maths.notation import (
     DECIMAL,
     Value,
+    approximates,
     has_variable,
     measured,
     rounds_to,
@@ -85,7 +86,7 @@ def _equal(given: Value, wanted: Value) -> bool:
 def _matches(given: str, wanted: str) -> bool:
     if DECIMAL.fullmatch(given) and DECIMAL.fullmatch(wanted):
         one, other = Fraction(given), Fraction(wanted)
-        return one == other or rounds_to(one, wanted) or rounds_to(other, given)
+        return one == other or approximates(wanted, one) or rounds_to(other, given)
     # To the parser a word is a product of letters, and `east` is `seat`.
     if _WORDS.fullmatch(wanted):
         return given.casefold() == wanted.casefold()

@@ -16,7 +16,7 @@ DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 class Value(NamedTuple):
     latex: str
     unit: str = ""
-    """One of `UNITS`, if it had one."""
+    """If it had one, in one spelling: `cm^2`, `m/s`, or `_8` for a numeral's base."""
 
 
 UNITS = {
@@ -40,17 +40,22 @@ UNITS = {
     "°": "degrees?|deg|°[CF]",
     "rad": "radians?",
     "%": "per ?cent",
-    "": "units?|mph|dollars?|cents?",
+    "dollar": "dollars",
+    "cent": "cents",
+    "": "units?|mph",
 }
 """Each unit's other spellings. Those under the empty name conflict with none."""
 
 _SPELLINGS = "|".join(filter(None, (*UNITS, *UNITS.values())))
 _UNIT = re.compile(
-    r"(?P<value>.*?[\d})i])(?P<gap> ?)(?:(?:square|sq\.?|cubic|cu\.?) ?)?"
+    r"(?P<value>.*?[\d})i])(?P<gap> ?)(?:(?P<before>square|sq|cubic|cu)\.? ?)?"
     rf"(?P<unit>{_SPELLINGS})\.?"
-    rf"(?: ?(?:/|per) ?(?:{_SPELLINGS}))?(?: ?\^ ?(?:[23]|\{{[23]\}})| squared| cubed)?",
+    rf"(?: ?(?:/|per) ?(?P<per>{_SPELLINGS}))?"
+    r"(?P<after> ?\^ ?(?:[23]|\{[23]\})| squared| cubed)?",
     re.IGNORECASE,
 )
+# The parser passes over a number's subscript.
+_NUMERAL = re.compile(r"(-?[\d.]+) ?_ ?\{?(\d+)\}?")
 _COMMAND = re.compile(r"\\[a-zA-Z]+")
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it|sf)|mbox|operatorname)"
 # What is counted, as in `18 \text{ eggs}`. A word that changes the value is no such thing.
@@ -101,6 +106,8 @@ _SPELLING: _Rules = [
     (r"(?i)(^|=) ?(?:about|approximately|approx\.?|roughly) ", r"\1"),
     (r"^= ?", ""),
     (r" ?(?:\^ ?\{(?:\\circ|°)\}|\^? ?(?:\\circ|°)|\\(?:text)?degree)(?![a-z])", "°"),
+    (r"(\d+)° ?([\d.]+) ?(?:'|′|\^\{?\\prime\}?)$", r"(\1+\2/60)°"),
+    (r"° ?(?=\d)", "°, "),
     (r"\\%", "%"),
     (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(?:\( ?([\d.]+)° ?\)|([\d.]+)°)", r"\1(\2\3\\pi/180)"),
     (r"(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1"),
@@ -112,6 +119,8 @@ _SPELLING: _Rules = [
 _STRUCTURE: _Rules = [
     (r"(\\sqrt(?:\[\d+\])?) ?(?:\(((?:[^()]|\([^()]*\))*)\)|([\d.]+))", r"\1{\2\3}"),
     (r"(?<=\d)e(?=-?\d+$)", "E"),
+    # The parser would divide on and on, and find that 1:2:3 is 1:3:2.
+    (r"^[^:=]+(?::[^:=]+){2,}$", lambda ratio: _proportions(*ratio[0].split(":"))),
     # The parser would take a tower from the left.
     (r"\^ ?([\d.]+(?: ?\^ ?[\d.]+)+)", lambda tower: _nested(tower[1].split("^"))),
     (r"\^ ?(-[\d.]+)", r"^{\1}"),
@@ -151,6 +160,8 @@ def has_variable(text: str) -> bool:
 
 def measured(text: str) -> Value:
     """Takes the unit off a constant. After a variable, or as in `2m`, a letter is a variable."""
+    if numeral := _NUMERAL.fullmatch(text):
+        return Value(numeral[1], f"_{numeral[2]}")
     found = _UNIT.fullmatch(text)
     if (
         not found
@@ -158,9 +169,9 @@ def measured(text: str) -> Value:
         or (len(found["unit"]) == 1 and found["unit"].isalpha() and not found["gap"])
     ):
         return Value(text.replace("°", ""))
-    unit = next(
-        name for name, more in UNITS.items() if re.fullmatch(f"(?i){name}|{more}", found["unit"])
-    )
+    unit = "/".join(_unit(name) for name in found.group("unit", "per") if name)
+    if unit and (power := found["before"] or found["after"]):
+        unit += "^3" if re.search("(?i)3|cu", power) else "^2"
     return Value(found["value"].replace("°", ""), unit)
 
 
@@ -171,6 +182,21 @@ def rounds_to(value: Fraction, written: str) -> bool:
     scale: int = 10 ** len(written.partition(".")[2])
     digits = math.floor(abs(value) * scale + Fraction(1, 2))
     return digits > 0 and Fraction(written) * scale == (digits if value > 0 else -digits)
+
+
+def approximates(written: str, value: Fraction) -> bool:
+    """For a reference, which is more often exact: one digit is too few to pass for a rounding."""
+    return len(written.replace(".", "").lstrip("-0")) > 1 and rounds_to(value, written)
+
+
+def _unit(spelling: str) -> str:
+    return next(
+        name for name, more in UNITS.items() if re.fullmatch(f"(?i){name}|{more}", spelling)
+    )
+
+
+def _proportions(first: str, *rest: str) -> str:
+    return "(1, " + ", ".join(rf"\frac{{{term}}}{{{first}}}" for term in rest) + ")"
 
 
 def _nested(exponents: list[str]) -> str:
