@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import random
 
 import pytest
 from PIL import Image
@@ -190,3 +191,24 @@ def test_transparency_becomes_white_and_a_photo_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
     assert open_image(data_url(saved(Image.new("RGB", (4, 2)), "JPEG", exif=exif))).size == (2, 4)
+
+
+def test_sixteen_bits_of_grey_stay_grey():
+    url = data_url(saved(Image.new("I;16", (2, 2), 257 * 100)))
+    assert open_image(url).getpixel((0, 0)) == (100, 100, 100)
+
+
+def test_a_phone_s_photo_is_a_jpeg():
+    frame = Image.new("RGB", (4, 2))
+    url = data_url(saved(frame, "MPO", save_all=True, append_images=[frame]))
+    assert url.startswith("data:image/jpeg;")
+
+
+def test_an_image_that_is_taken_once_is_taken_again(monkeypatch):
+    monkeypatch.setattr("treadle.core.images.LIMIT_MB", 1)
+    noise, exif = random.Random(0).randbytes(3 * 700 * 700), Image.Exif()
+    exif[0x0112] = 6
+    photo = data_url(saved(Image.frombytes("RGB", (700, 700), noise), "JPEG", exif=exif))
+    assert data_url(image_bytes(photo)) == photo
+    with pytest.raises(RequestError, match="in RGB, the image is larger"):
+        data_url(saved(Image.frombytes("L", (1000, 1000), noise)))

@@ -19,7 +19,7 @@ _ORIENTATION = 0x0112
 def data_url(data: bytes) -> str:
     """An image file's URL. Raises `RequestError` unless it is whole and within the limits.
 
-    Engines disagree on transparency and on a photo's orientation, so both are settled here.
+    Engines disagree on transparency, depth and a photo's orientation, so all are settled here.
     """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -32,9 +32,13 @@ def data_url(data: bytes) -> str:
             raise too_large
         image.load()
         upright = image.getexif().get(_ORIENTATION, 1) == 1
+        kind = "JPEG" if image.format == "MPO" else str(image.format)  # As phones write one.
         if upright and image.mode == "RGB" and not image.has_transparency_data:
-            return join_url(image.get_format_mimetype() or "", data)
-        drawn = ImageOps.exif_transpose(image).convert("RGBA")
+            return join_url(f"image/{kind.lower()}", data)
+        drawn = ImageOps.exif_transpose(image)
+        if drawn.mode == "I;16":  # Converting clips it, which leaves all but black white.
+            drawn = drawn.point(lambda level: level / 257)
+        drawn = drawn.convert("RGBA")
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -43,8 +47,11 @@ def data_url(data: bytes) -> str:
         raise RequestError(f"the image is damaged: {error}") from None
     flat, file = Image.new("RGB", drawn.size, "white"), io.BytesIO()
     flat.paste(drawn, mask=drawn)
-    flat.save(file, "PNG")
-    return join_url("image/png", file.getvalue())
+    kind = kind if kind == "JPEG" else "PNG"  # As a PNG, a photo is several times its size.
+    flat.save(file, kind, quality=95)
+    if file.tell() > LIMIT_MB << 20:  # Else it would be refused only when it is sent again.
+        raise RequestError(f"in RGB, the image is larger than the limit of {LIMIT_MB} MiB")
+    return join_url(f"image/{kind.lower()}", file.getvalue())
 
 
 @lru_cache(64)  # A client sends its images again with every turn.

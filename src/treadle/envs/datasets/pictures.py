@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from treadle.core.errors import RequestError
-from treadle.core.images import data_url, read_url
+from treadle.core.images import LIMIT_MB, data_url, read_url
 
-LIMIT_MB = 64
 _KEYS = ("bytes", "path", "src", "url")
 
 
