@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from collections import Counter
 from collections.abc import Callable
 
 from treadle.agents.settings import AgentSettings
@@ -11,9 +10,10 @@ from treadle.core.errors import ConfigError, TaskError, TreadleError
 from treadle.core.progress import Progress
 from treadle.core.types import Task
 from treadle.core.workers import map_at_once
-from treadle.envs.base import Env, EnvSettings
+from treadle.envs.base import Env, EnvSettings, MixedSettings, listed
 from treadle.envs.conversations import Conversations
 from treadle.envs.geo3k.env import Geo3k
+from treadle.envs.mix import Mix, part_of
 from treadle.envs.runner.env import Runners
 from treadle.envs.terminal.env import Terminal
 from treadle.sandbox.base import SandboxSettings
@@ -39,9 +39,14 @@ _KEYS = {
 def load_env(
     settings: EnvSettings, agent: AgentSettings, sandbox: SandboxSettings, seed: int
 ) -> Env:
+    changed = settings.model_dump(exclude_defaults=True).keys() - {"overfit", "weight", "mix"}
+    if settings.mix:
+        for key in sorted(changed):
+            log.warning("env.%s has no effect beside env.mix; set it in an environment there", key)
+        parts = {n: _load_part(n, part, agent, sandbox, seed) for n, part in settings.mix.items()}
+        return Mix(parts, {name: part.weight for name, part in settings.mix.items()})
     kind = plugins.resolve("env.name", settings.name, _BUILT_IN)
-    changed = settings.model_dump(exclude_defaults=True).keys() - {"name", "overfit"}
-    for key in sorted(changed - _KEYS.get(settings.name, {"tasks", "options"})):
+    for key in sorted(changed - {"name"} - _KEYS.get(settings.name, {"tasks", "options"})):
         log.warning("env.%s has no effect on %s", key, settings.name)
 
     if kind is Terminal:
@@ -71,6 +76,16 @@ def load_env(
     return env
 
 
+def _load_part(
+    name: str, settings: MixedSettings, agent: AgentSettings, sandbox: SandboxSettings, seed: int
+) -> Env:
+    try:
+        own = agent if settings.name == "terminal" else AgentSettings()
+        return load_env(settings, own, sandbox, seed)
+    except ConfigError as error:
+        raise ConfigError(f"env.mix.{name}: {error}") from error
+
+
 async def usable_tasks(
     env: Env, progress: Progress, select: Callable[[list[Task]], list[Task]] = list
 ) -> list[Task]:
@@ -91,9 +106,7 @@ async def usable_tasks(
 
     try:
         progress.begin("listing tasks")
-        tasks = list(env.tasks())
-        _check(name, tasks)
-        tasks = select(tasks)
+        tasks = select(listed(env))
         progress.begin("preparing tasks", len(tasks))
         faults = await map_at_once(fault, tasks, env.prepare_at_once)
     except TreadleError:
@@ -107,20 +120,7 @@ async def usable_tasks(
         raise TaskError(f"no task is usable. {'; '.join(broken[:3])}{more}")
     for problem in broken:
         log.warning("left out %s", problem)
+    if isinstance(env, Mix):
+        for part in sorted(env.parts.keys() - {part_of(env, task.id) for task in usable}):
+            raise TaskError(f"env.mix.{part}: no task is usable")
     return usable
-
-
-def _check(name: str, tasks: list[Task]) -> None:
-    if not tasks:
-        raise ConfigError(f"{name} has no tasks")
-    for task in tasks:
-        if not (
-            isinstance(task, Task) and isinstance(task.id, str) and isinstance(task.prompt, str)
-        ):
-            raise ConfigError(
-                f"{name}.tasks must give treadle.Task objects with a string id and prompt, "
-                f"not {task!r:.80}"
-            )
-    [(commonest, count)] = Counter(task.id for task in tasks).most_common(1)
-    if count > 1:
-        raise ConfigError(f"{name} has {count} tasks with the id {commonest!r}")
