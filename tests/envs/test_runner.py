@@ -1,13 +1,16 @@
 """Runners, in real sandboxes."""
 
+import asyncio
 import json
 import logging
 import re
 from itertools import repeat
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
-from helpers import ROOT, processes_with, scripted, write_files
+from helpers import ROOT, ScriptedEngine, processes_with, scripted, write_files
 from treadle.core.errors import ConfigError, EngineError, GraderError
 from treadle.envs.runner.result import PREFIX, find_result
 from treadle.gateway.call import SamplingSettings
@@ -51,7 +54,9 @@ def attempt(load, codec, tmp_path):
         env, [task] = await load(name="runner", runner={"mine": settings}, sandbox=sandbox)
         policy = scripted(codec, replies or repeat("ok"))
         sampling = SamplingSettings(temperature=0.7, max_context=256)
-        return await Runner(env, policy, sampling, SandboxSettings(), timeout=120).run(task, 0)
+        return await Runner(env, policy, sampling, SandboxSettings(), timeout=120).run(
+            task, 0, "ours"
+        )
 
     return attempt
 
@@ -73,6 +78,7 @@ async def test_a_runner_is_told_all_that_the_contract_promises(attempt, monkeypa
     names = "agent_name", "temperature", "max_steps", "agent_start_timeout_s", "record_mode"
     assert [request[name] for name in names] == ["mine", 0.7, 4, 600, "agent_runtime"]
     job, session, root = request["job_id"], request["session_id"], request["gateway_base_url"]
+    assert session == "ours"
     assert json.loads(env.pop("SAFACTORY_START_REQUEST_JSON")) == request
     assert {k.removeprefix("SAFACTORY_"): v for k, v in env.items() if "SAFACTORY" in k} == {
         "JOB_ID": job,
@@ -185,7 +191,7 @@ async def test_by_exit_code_success_is_a_reward_of_zero(attempt):
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
-        ("chat()", "printed no result: its output is empty"),
+        ("chat()", "printed no result: it printed nothing"),
         ("chat(); print({})", "printed no result: {}"),
         ("chat(); done(score=1); raise KeyError('lost')", "KeyError: 'lost'"),
         ("chat(); done(score=1); sys.exit(3)", "ended with status 3"),
@@ -196,6 +202,9 @@ async def test_by_exit_code_success_is_a_reward_of_zero(attempt):
         ('print(\'{"status": "failed", "error_text": "no row"}\')', "it failed: no row"),
         ("done(score=1)", "never called the model"),
         ("chat(); chat(5)[1]['choices']", "its call was refused"),
+        ("chat(); chat(5); done(score=0)", "its last call was refused: messages[0].content"),
+        ("chat()\ntry: chat('x' * 2**25)\nexcept OSError: pass\ndone(score=0)", "limit of 32 MiB"),
+        ("chat('word ' * 300); done(score=1)", "its last call was refused"),
         ("chat('word ' * 300)[1]['choices']", "the first prompt is too long"),
     ],
 )
@@ -210,7 +219,51 @@ async def test_our_fault_fails_the_episode_whatever_the_runner_prints(attempt):
     assert (record.reward, record.failure) == (None, "down")
 
 
+async def test_a_slow_engine_is_not_scored_as_a_wrong_answer(attempt, monkeypatch):
+    generate = ScriptedEngine.generate
+
+    async def stall(engine, request):
+        await asyncio.sleep(600 if engine.requests else 0)
+        return await generate(engine, request)
+
+    monkeypatch.setattr(ScriptedEngine, "generate", stall)
+    program = """
+import socket
+chat()
+socket.setdefaulttimeout(1)
+try:
+    chat()
+except OSError:
+    done(score=0)
+"""
+    assert "gave up waiting for the engine" in (await attempt(program)).failure
+
+
+async def test_calls_past_the_limit_are_told_to_stop_and_not_recorded(attempt):
+    program = """
+said = [chat()[1]["choices"][0]["message"]["content"] for _ in range(3)]
+said += [http(SESSION + "/responses", {"input": "Hi"})[1]["output"][0]["content"][0]["text"]]
+assert http(SESSION)[1]["truncated"]
+done(score=0.5, said=[text.partition(".")[0] for text in said])
+"""
+    record = await attempt(program, max_calls=2, max_steps=1)
+    assert told(record)["said"] == ["ok", "ok", *["SAFACTORY_STOP: max_steps_reached"] * 2]
+    assert (record.reward, len(record.turns), record.metrics["truncated"]) == (5, 2, 1)
+
+
+async def test_a_result_at_a_path_of_the_user_s_must_be_this_episode_s(attempt):
+    program = """
+chat()
+assert os.environ["SAFACTORY_RESULT_PATH"] == "/tmp/mine.json"
+json.dump({"session_id": %r, "metrics": {"score": 1}}, open("/tmp/mine.json", "w"))
+"""
+    params = {"safactory_result_path": "/tmp/mine.json"}
+    assert (await attempt(program % "ours", params=params)).reward == 10
+    assert "lacks this episode's" in (await attempt(program % "other", params=params)).failure
+
+
 async def test_what_the_model_causes_is_scored(attempt):
+    assert (await attempt("chat(); chat('word ' * 300); done(score=0.5)")).reward == 5
     full = await attempt("chat(); chat('word ' * 300)[1]['choices']")
     assert (full.reward, full.metrics["context_overflow"]) == (0, 1)
     late = await attempt("chat(); time.sleep(600)", timeout=2)
@@ -301,6 +354,13 @@ async def test_every_row_of_every_runner_is_a_task(load, tmp_path):
     _, tasks = await load(name="runner", runner=runners)
     assert [task.id for task in tasks] == ["x/a", "x/row-2", "x/row-3", "x/row-4", "y/row-1"]
     assert tasks[0].prompt == "Add."
+
+
+async def test_a_table_with_no_id_or_prompt_keeps_its_rows(load, tmp_path):
+    parquet.write_table(pyarrow.table({"n": [1, 2]}), tmp_path / "rows.parquet")
+    runner = {"command": "true", "dataset": str(tmp_path / "rows.parquet")}
+    _, tasks = await load(name="runner", runner={"x": runner})
+    assert [task.id for task in tasks] == ["x/row-1", "x/row-2"]
 
 
 async def test_the_manual_s_runner_runs(attempt, tmp_path):

@@ -80,6 +80,10 @@ class Access:
             self.refusal = error
             self.overflowed |= isinstance(error, ContextOverflow)
             raise
+        except http.Refusal as error:
+            if error.status == 413:
+                self.refusal = RequestError(str(error))
+            raise
 
     async def _enforce(self, seconds: float) -> None:
         """A slow engine is not the model's fault, so the clock stands while it is waited for."""

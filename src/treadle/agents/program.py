@@ -5,7 +5,7 @@ import shlex
 from treadle.agents.access import MAX_VARIABLE_BYTES, MODEL_NAME, Access
 from treadle.agents.episode import Episode
 from treadle.agents.settings import AgentSettings
-from treadle.core.errors import EngineError, RequestError, TaskError
+from treadle.core.errors import EngineError, RequestError, TaskError, last_words
 from treadle.gateway.session import Session
 from treadle.sandbox.base import CommandResult, Sandbox
 
@@ -45,11 +45,9 @@ def _blame(result: CommandResult, session: Session, refusal: Exception | None) -
     if crashed and session.abandoned:
         raise EngineError("agent.command gave up waiting for the engine")
     if not session.turns:
-        last_words = " ".join(result.output.split())[-300:] or "it printed nothing"
+        cause = refusal or last_words(result.output, 6)
         how = "ran out of time" if result.stopped else f"ended with status {result.exit_code}"
-        raise TaskError(
-            f"agent.command {how} without a reply from the model: {refusal or last_words}"
-        )
+        raise TaskError(f"agent.command {how} without a reply from the model: {cause}")
     if crashed and isinstance(refusal, RequestError):
         raise TaskError(f"agent.command ended on a request that treadle refused: {refusal}")
 

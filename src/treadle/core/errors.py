@@ -45,6 +45,13 @@ class ContextOverflow(TreadleError):
         self.tokens, self.limit = tokens, limit
 
 
+def last_words(output: str | bytes, lines: int = 3) -> str:
+    """The end of what a program printed, short enough for a message."""
+    text = output.decode(errors="replace") if isinstance(output, bytes) else output
+    said = [line for line in text[-4096:].splitlines() if line.strip()]
+    return " ".join(" ".join(said[-lines:]).split())[-300:] or "it printed nothing"
+
+
 def describe(error: BaseException) -> str:
     """One line that says what went wrong, for errors from code that is not ours."""
     lines = str(error).strip().splitlines()

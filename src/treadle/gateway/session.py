@@ -36,6 +36,8 @@ class Session:
     ) -> None:
         """`save` must store new turns before it returns; only then is a call answered."""
         self.policy = policy
+        self.name = name
+        """In the ledger, if it is in one."""
         self.tree = Tree(turns)
         self.fault: Exception | None = None
         """Our own last failure. It fails the episode even if the agent catches it."""
@@ -44,7 +46,7 @@ class Session:
         """Whether the last call to end was given up while the engine still had it."""
         self._settings = sampling
         self._seed = seed
-        self._name = name or f"{seed:x}"
+        self._key = name or f"{seed:x}"
         self._save = save
         self._grants_wishes = grants_wishes
         self._calls = 0
@@ -62,7 +64,7 @@ class Session:
     @property
     def tag(self) -> str:
         """Eight hexadecimal digits that tell this session from others."""
-        return digest(self._name)[:8]
+        return digest(self._key)[:8]
 
     @property
     def engine_seconds(self) -> float:
@@ -96,7 +98,7 @@ class Session:
             max_context=min(settings.max_context, wishes.max_context or settings.max_context),
             filters=wishes.filters,
             seed=own_seed if wishes.seed is None else derive_seed(wishes.seed),
-            session=self._name,
+            session=self._key,
             fixed=not self._grants_wishes,
             name=f"{own_seed:x}",
         )

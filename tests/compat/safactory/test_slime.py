@@ -21,6 +21,7 @@ from outside import Client, counting_config
 from treadle.compat.safactory import slime
 from treadle.core.errors import ConfigError, RunError
 from treadle.store.audit import audit
+from treadle.store.reader import read_run
 
 FIELDS = """group_index index rollout_id prompt tokens multimodal_train_inputs response
 response_length reward loss_mask weight_versions rollout_log_probs status metadata"""
@@ -212,5 +213,8 @@ async def test_a_runner_s_episodes_reach_slime_s_samples_through_a_kill(router, 
     for sample, record in zip(samples, records, strict=True):
         assert sample.weight_versions == ["2"] and "Are you sure?" in json.dumps(record["messages"])
         assert_exact(sample, plain_logprobs(module, sample.tokens, 0.7).detach())
+    with read_run(tmp_path / "run") as reader:
+        told = [e.record.report for e in reader.group_episodes(int(records[0]["instance_id"]))]
+    assert records[0]["extra_info"]["session_id"] in [json.loads(t)["session_id"] for t in told]
     assert 1 < max(sample.reward for sample in samples) <= 10
     assert audit(tmp_path / "run").ok

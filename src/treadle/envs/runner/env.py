@@ -4,8 +4,10 @@ import json
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
+
+from msgspec.structs import replace
 
 from treadle.agents.episode import Episode
 from treadle.core.errors import ConfigError, ContextOverflow, GraderError
@@ -14,6 +16,7 @@ from treadle.core.hashing import digest
 from treadle.core.types import Reward, Task
 from treadle.envs.base import Env, EnvSettings
 from treadle.envs.datasets import Dataset
+from treadle.envs.datasets.table import Row
 from treadle.envs.runner.launch import Launcher
 from treadle.envs.runner.request import StartRequest
 from treadle.envs.runner.result import Result
@@ -70,20 +73,22 @@ class _Runner:
             )
 
     def tasks(self) -> Iterator[Task]:
-        rows = list(self._dataset.scan("task_id", *_PROMPT_COLUMNS)) if self._dataset else [{}]
-        uses = Counter(str(row.get("task_id")) for row in rows)
-        for index, row in enumerate(rows):
+        uses = Counter(str(row.get("task_id")) for row in self._scan("task_id"))
+        for index, row in enumerate(self._scan("task_id", *_PROMPT_COLUMNS)):
             own = row.pop("task_id", None)
             name = own if own not in (None, "") and uses[str(own)] == 1 else f"row-{index + 1}"
             prompt = next((text for text in row.values() if isinstance(text, str)), "")
             yield Task(f"{self._name}/{name}", prompt, (self._name, index))
+
+    def _scan(self, *columns: str) -> Iterable[Row]:
+        return self._dataset.scan(*columns) if self._dataset else [{}]
 
     async def run(self, task: str, index: int, session: Session) -> Reward:
         settings = self._settings
         row = await self._dataset.load(index) if self._dataset else {}
         params = deepcopy(settings.params) | {"dataset": row}
         async with self.launcher.open() as launch:
-            access = RunnerAccess(session, launch.sandbox)
+            access = RunnerAccess(session, launch.sandbox, settings.max_calls)
             async with access.serve() as root:
                 request = StartRequest(
                     job_id=self._job,
@@ -116,7 +121,19 @@ class _Runner:
                         f"{error} (its call was refused: {access.refusal})"
                     ) from error
                 raise
-        return _reward(result, *await self._rule.score(request, result, session.tree))
+        result = replace(result, truncated=result.truncated or access.cut_short)
+        reward = _reward(result, *await self._rule.score(request, result, session.tree))
+        if not (reward.passed and session.turns):
+            _check_last_call(access, session)
+        return reward
+
+
+def _check_last_call(access: RunnerAccess, session: Session) -> None:
+    """A runner may take a call that got no reply for a wrong answer, which it was not."""
+    if session.abandoned:
+        raise GraderError("it gave up waiting for the engine")
+    if access.refusal and not (session.turns and isinstance(access.refusal, ContextOverflow)):
+        raise GraderError(f"its last call was refused: {access.refusal}")
 
 
 def _reward(result: Result, score: float, reason: str) -> Reward:

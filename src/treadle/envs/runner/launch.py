@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 from msgspec.structs import replace
 
-from treadle.core.errors import ConfigError, GraderError, SandboxError, TaskError
+from treadle.core.errors import ConfigError, GraderError, SandboxError, TaskError, last_words
 from treadle.envs.runner.request import StartRequest
 from treadle.envs.runner.result import Result, find_result
 from treadle.envs.runner.settings import RunnerSettings
@@ -57,8 +57,7 @@ class Launch:
         if self.settings.result_mode == "exit_code":
             result: Result | None = Result(total_reward=0, terminated=True, metrics={"score": 0})
         else:
-            result = find_result(await self._tail(_STDOUT))
-            result = result or find_result(await self._tail(request.result_path))
+            result = find_result(await self._tail(_STDOUT)) or await self._saved(request)
         if result is None:
             raise GraderError(f"it printed no result: {await self.last_words()}")
         if result.status == "failed":
@@ -67,8 +66,16 @@ class Launch:
         return replace(result, session_id=request.session_id, truncated=truncated)
 
     async def last_words(self) -> str:
-        said = (await self._tail(_STDERR, 600)).split() or (await self._tail(_STDOUT, 600)).split()
-        return " ".join(said)[-300:] or "its output is empty"
+        errors = await self._tail(_STDERR, 600)
+        return last_words(errors.strip() or await self._tail(_STDOUT, 600), 6)
+
+    async def _saved(self, request: StartRequest) -> Result | None:
+        """A path that the user chose may lie in a mount, and hold another episode's result."""
+        path, session = request.result_path, request.session_id
+        result = find_result(await self._tail(path))
+        if result and session not in path and result.session_id != session:
+            raise GraderError(f"it printed no result, and {path} lacks this episode's session_id")
+        return result
 
     async def _tail(self, path: str, size: int = MAX_OUTPUT) -> str:
         command = f"tail -c {size} -- {shlex.quote(path)} 2>/dev/null"

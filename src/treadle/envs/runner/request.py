@@ -28,6 +28,8 @@ class StartRequest(Struct, kw_only=True):
 
     @property
     def result_path(self) -> str:
+        if path := self._chosen("safactory_result_path"):
+            return path
         root = self._chosen("safactory_results_root", "results_root") or "/app/results"
         return f"{root.rstrip('/')}/{self.job_id}/{self.session_id}/safactory_result.json"
 

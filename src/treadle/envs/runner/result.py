@@ -28,9 +28,8 @@ def find_result(output: str) -> Result | None:
     lines = [line.strip() for line in reversed(output.split("\n"))]
     if marked := next((line for line in lines if line.startswith(PREFIX)), None):
         if (found := _object(marked.removeprefix(PREFIX))) is None:
-            raise GraderError(
-                f"its result has none of {', '.join(sorted(_TELLING_KEYS))}: {marked:.200}"
-            )
+            keys = ", ".join(sorted(_TELLING_KEYS))
+            raise GraderError(f"its result is not JSON, or has none of {keys}: {marked:.200}")
     # The whole is tried first, because one line of an indented object may be an object too.
     elif (found := next(filter(None, map(_object, [output, *lines])), None)) is None:
         return None

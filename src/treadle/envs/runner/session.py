@@ -9,15 +9,25 @@ from aiohttp.typedefs import Handler
 
 from treadle.agents.access import Access
 from treadle.core import http
+from treadle.core.types import Reply, Turn
+from treadle.gateway.call import Answer, Call, Sampling, SamplingSettings
 from treadle.gateway.server import SESSION
 from treadle.gateway.session import Session
+from treadle.gateway.tree import Tree
 from treadle.sandbox.base import Sandbox
 from treadle.sandbox.held import DOCKER_HOSTNAME
 
+STOP = "SAFACTORY_STOP: max_steps_reached. The episode has had all its calls to the model."
+
 
 class RunnerAccess(Access):
-    def __init__(self, session: Session, sandbox: Sandbox) -> None:
+    def __init__(self, session: Session, sandbox: Sandbox, budget: int | None) -> None:
         super().__init__(session, sandbox)
+        # The ledger's name is as hard to guess, and ties a runner's own files to its records.
+        self.name = session.name or self.name
+        self.cut_short = False
+        """Whether it has asked for more calls than its budget."""
+        self._budget = budget
         self._closed = False
         self._under_way = 0
         self._app.middlewares.insert(0, _as_loopback)
@@ -33,14 +43,15 @@ class RunnerAccess(Access):
         self._under_way += 1
         try:
             with super()._open(name, calls) as session:
-                yield session
+                self.cut_short |= self._budget is not None and self.calls > self._budget
+                yield Session(_Stop(), SamplingSettings(), 0) if self.cut_short else session
         finally:
             self._under_way -= 1
 
     async def _describe(self, request: web.Request) -> web.Response:
         self._admit(request.match_info["session"])
         state = {"session_id": self.name, "status": "closed" if self._closed else "active"}
-        steps = {"llm_step_count": len(self._session.turns), "truncated": False}
+        steps = {"llm_step_count": len(self._session.turns), "truncated": self.cut_short}
         return http.json_response(state | steps)
 
     async def _close(self, request: web.Request) -> web.Response:
@@ -50,6 +61,14 @@ class RunnerAccess(Access):
         while self._under_way:
             await asyncio.sleep(0.05)
         return http.json_response({"session_id": self.name, "status": "closed", "drained": True})
+
+
+class _Stop:
+    """Answers in the model's place, in a session that is thrown away."""
+
+    async def answer(self, tree: Tree, call: Call, sampling: Sampling) -> Answer:
+        reply = Reply(STOP, "stop")
+        return Answer(reply, [Turn(None, [reply.message], [], [], None, 0, 0, "stop")], 0, 0)
 
 
 async def _ready(request: web.Request) -> web.Response:

@@ -37,6 +37,8 @@ class RunnerSettings(Settings):
     """A Python file that maps a result to 0..10. Unset: ten times its `metrics.score`."""
     max_steps: int = Field(10, gt=0)
     """The request's `max_steps`, which the runner keeps to by itself."""
+    max_calls: int | None = Field(None, gt=0)
+    """Model calls in one episode. Further ones get `SAFACTORY_STOP`. Unset: no limit."""
     timeout: float = Field(600, gt=0)
     """The request's time limit, in seconds. The runner is stopped a fifth later, not counting waits
     for the model."""

@@ -8,12 +8,12 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from treadle.core.errors import GraderError, SandboxError, TaskError
+from treadle.core.errors import GraderError, SandboxError, TaskError, last_words
 from treadle.core.files import read_text
 from treadle.core.types import Reward, Task
 from treadle.envs.terminal.env import Terminal
 from treadle.envs.terminal.fitness import Fitness
-from treadle.envs.terminal.grading import last_words, with_variables
+from treadle.envs.terminal.grading import with_variables
 from treadle.envs.terminal.job import Job
 
 _REPEATS = 2

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from treadle.agents import kinds as agents
 from treadle.agents.episode import Episode
 from treadle.agents.settings import AgentSettings
-from treadle.core.errors import GraderError, SandboxError, TaskError
+from treadle.core.errors import GraderError, SandboxError, TaskError, last_words
 from treadle.core.files import cache_folder
 from treadle.core.hashing import digest, file_digest, folder_digest
 from treadle.core.types import Message, Reward, Task
@@ -109,7 +109,7 @@ class Terminal(Env):
         tools = grading.tools() if job.folder else {}
         async with open_sandbox(image, allowed.model_copy(update=update), tools) as sandbox:
             if job.setup and (result := await sandbox.run(job.setup, _SETUP_TIMEOUT)).exit_code:
-                raise SandboxError(f"the task's set-up failed: {grading.last_words(result.output)}")
+                raise SandboxError(f"the task's set-up failed: {last_words(result.output)}")
             yield sandbox
 
     async def grade(self, task: Task, sandbox: Sandbox) -> Reward:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from treadle.core.errors import GraderError
+from treadle.core.errors import GraderError, last_words
 from treadle.core.types import Reward
 from treadle.envs.terminal.job import TEST_SCRIPT, Job, Tests
 from treadle.sandbox.base import TOOLS, CommandResult, Sandbox, Shell, Wrecked
@@ -64,11 +64,6 @@ async def grade(sandbox: Sandbox, job: Job, user: str, partial: bool) -> Reward:
     return Reward(
         value, {**parts, "tests_passed": share, "wrecked": 0}, passed, result.output[-4000:]
     )
-
-
-def last_words(output: str, lines: int = 3) -> str:
-    """The end of what a program printed, short enough for a message."""
-    return " ".join(" ".join(output.strip().splitlines()[-lines:]).split())[-300:]
 
 
 def with_variables(variables: Mapping[str, str], *command: str) -> str:

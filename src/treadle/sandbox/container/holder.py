@@ -20,13 +20,13 @@ from pathlib import Path
 
 import msgspec
 
-from treadle.core.errors import SandboxError
+from treadle.core.errors import SandboxError, last_words
 from treadle.sandbox.base import TOOLS, Image, Kind, SandboxSettings
 from treadle.sandbox.container import host
 from treadle.sandbox.container.link import Link
 from treadle.sandbox.held import HOSTNAME, HOSTS, PRIVATE_MB, tmpfs_options
 from treadle.sandbox.images import builds, store
-from treadle.sandbox.images.engine import Engine, find_engine, last_words, stop
+from treadle.sandbox.images.engine import Engine, find_engine, stop
 from treadle.sandbox.sharing import per_loop
 from treadle.sandbox.shell import BASH, START_TIMEOUT, Launch, Process, Receiver
 from treadle.sandbox.users import Account, Users
@@ -121,7 +121,7 @@ class ContainerHolder:
         self._link.close()
         await self._end()
         if lost and self._complaints.done() and (complaint := self._complaints.result()):
-            log.warning("%s ended early: %s", self._name, last_words(complaint))
+            log.warning("%s ended early: %s", self._name, last_words(complaint, 2))
 
     async def _boot(self, settings: SandboxSettings) -> None:
         stdin, stdout = self._client.stdin, self._client.stdout
@@ -138,7 +138,7 @@ class ContainerHolder:
         try:
             async with asyncio.timeout(2 * START_TIMEOUT):
                 ready = await stdout.readline()
-                cause = None if ready.endswith(b"\n") else last_words(await self._complaints)
+                cause = None if ready.endswith(b"\n") else last_words(await self._complaints, 2)
         except TimeoutError:
             cause = f"{self._engine.name} gave no answer"
         if cause:

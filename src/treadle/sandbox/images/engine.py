@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from treadle.core.errors import SandboxError
+from treadle.core.errors import SandboxError, last_words
 from treadle.sandbox.sharing import Once
 
 BUILDERS = ("docker", "podman", "buildah")
@@ -65,7 +65,7 @@ class Engine(Struct, frozen=True):
             return Outcome(None, "", f"no result after {timeout:g} s")
         finally:
             await stop(process)
-        fault = last_words(errors if errors.strip() else output)
+        fault = last_words(errors.strip() or output, 2)
         return Outcome(process.returncode, output.decode(errors="replace"), fault)
 
     async def run(self, *arguments: str) -> str:
@@ -117,11 +117,6 @@ async def stop(process: asyncio.subprocess.Process) -> None:
                 os.killpg(process.pid, number)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), 5)
-
-
-def last_words(output: bytes) -> str:
-    lines = [line for line in output[-4096:].decode(errors="replace").splitlines() if line.strip()]
-    return " ".join(" ".join(lines[-2:]).split())[-300:] or "no message"
 
 
 async def _first(names: Sequence[str]) -> Engine:
