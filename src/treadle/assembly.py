@@ -4,10 +4,12 @@ Everything that can be checked is checked before a new run folder is made, and t
 come first.
 """
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ from treadle.core.progress import Progress
 from treadle.core.types import Split, Step, Task, Version
 from treadle.envs.base import Env
 from treadle.envs.loading import load_env, usable_tasks
+from treadle.envs.mix import part_of
 from treadle.envs.terminal.env import Terminal
 from treadle.gateway.forward import Forward
 from treadle.gateway.policy import Policy
@@ -85,7 +88,8 @@ class Run:
         """From here on, progress also goes to the dashboards."""
         assert self.ledger is not None
         config, last = self.config, self.ledger.newest_saved()
-        runners = config.env.runner.values()
+        envs = (config.env, *config.env.mix.values())
+        runners = [runner for env in envs for runner in env.runner.values()]
         values = [*config.agent.env.values(), *(v for r in runners for v in r.env.values())]
         subject = Subject(
             self.folder,
@@ -131,14 +135,27 @@ class Run:
     def scheduler(self, runner: Runner) -> Scheduler:
         assert self.ledger is not None
         config, tasks = self.config, self.tasks["train"]
-        return Scheduler(self.ledger, runner, tasks, config.rollout, config.seed, self.progress)
+        return Scheduler(
+            self.ledger, runner, tasks, config.rollout, config.seed, self.progress, self._slots
+        )
 
     def evaluator(self, runner: Runner) -> Evaluator:
         assert self.ledger is not None
         config, tasks = self.config, self.evaluated
         return Evaluator(
-            self.ledger, runner, tasks, config.eval, config.rollout, config.seed, self.progress
+            self.ledger,
+            runner,
+            tasks,
+            config.eval,
+            config.rollout,
+            config.seed,
+            self.progress,
+            self._slots,
         )
+
+    @cached_property
+    def _slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.config.rollout.concurrency)
 
 
 @asynccontextmanager
@@ -177,7 +194,13 @@ async def open_run(
         env = load_env(config.env, config.agent, config.sandbox, config.seed)
         held, known = config.eval, resumed.splits() if resumed else {}
         splitter = Splitter(
-            config.seed, held.tasks, held.max_share, held.subset, config.env.overfit, known
+            config.seed,
+            held.tasks,
+            held.max_share,
+            held.subset,
+            config.env.overfit,
+            known,
+            partial(part_of, env),
         )
         found = await usable_tasks(env, progress, splitter.select)
         tasks = splitter.split(found)

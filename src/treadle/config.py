@@ -17,7 +17,7 @@ from treadle.core.files import read_text
 from treadle.core.plugins import hint
 from treadle.core.settings import LocalPath, ModelName, Origins, Settings
 from treadle.engines.base import EngineSettings
-from treadle.envs.base import EnvSettings
+from treadle.envs.base import EnvSettings, MixedSettings
 from treadle.gateway.call import SamplingSettings
 from treadle.gateway.sessions import GatewaySettings
 from treadle.logs.settings import LogSettings
@@ -38,6 +38,7 @@ RESUMABLE = (
     *("eval.every", "eval.samples", "eval.temperature"),
     *("train.steps", "train.learning_rate", "train.tokens_per_pass", "train.max_staleness"),
     *("train.max_skipped_groups", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.overlap", "train.max_replacements"),
     *("train.activation_checkpointing", "train.processes", "train.sharded"),
 )
 """The keys, and sections, that may differ when a run is resumed."""
@@ -160,6 +161,8 @@ def check_resumable(
 def known_keys(kind: type[Settings] = Config, prefix: str = "") -> dict[str, FieldInfo]:
     keys = {}
     for name, field in kind.model_fields.items():
+        if kind is MixedSettings and name in EnvSettings.model_fields:
+            continue
         keys[prefix + name] = field
         named = get_origin(field.annotation) is dict
         for inner in (field.annotation, *get_args(field.annotation)):

@@ -15,6 +15,7 @@ train:
   steps: 35
   group_size: 8
   groups_per_step: 4
+  max_replacements: 0  # Late in the demo nearly every group all passes, and full batches are slow.
   learning_rate: 1.0e-3
   lora:
     rank: 8

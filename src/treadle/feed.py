@@ -9,6 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.assembly import Run, open_run
 from treadle.config import Config
@@ -16,13 +17,13 @@ from treadle.core.errors import EngineError, RunError, TreadleError
 from treadle.core.plugins import locate
 from treadle.core.progress import Progress
 from treadle.core.types import Skip, Version
-from treadle.core.workers import together
 from treadle.gateway import forward
 from treadle.gateway.policy import Policy
 from treadle.policy import load_codec
 from treadle.rollout.runner import Runner
 from treadle.rollout.scheduler import Scheduler
 from treadle.store.ledger import Ledger
+from treadle.store.reader import OpenGroup
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,6 @@ class Feed:
         self._runner: Runner | None = None
         self._versions: dict[int, Version] = {}
         """Of the groups that were found fit."""
-        self._filling = 0
         self._skipped: Counter[Skip] = Counter()
         """Since the last group that was fit."""
         self._settled = asyncio.Event()
@@ -146,24 +146,14 @@ class Feed:
             self._admit(group)
 
     async def _collect(self, scheduler: Scheduler) -> None:
-        size = self.order.config.train.group_size
-        pending, turn = scheduler.pending(size, self.order.epochs), asyncio.Lock()
+        def closed(group: OpenGroup) -> None:
+            if group.id in self._ledger.ready_groups():
+                self._admit(group.id)
 
-        async def work() -> None:
-            while True:
-                async with turn:
-                    await self._wait_for_room()
-                    if (group := next(pending, None)) is None:
-                        return
-                    self._filling += 1
-                await scheduler.fill_group(group)
-                self._filling -= 1
-                if group.id in self._ledger.ready_groups():
-                    self._admit(group.id)
+        pending = scheduler.pending(self.order.config.train.group_size, self.order.epochs)
+        await scheduler.fill(pending, partial(self._wait_for_room, scheduler), closed)
 
-        await together(work() for _ in range(scheduler.groups_at_once(size)))
-
-    async def _wait_for_room(self) -> None:
+    async def _wait_for_room(self, scheduler: Scheduler) -> None:
         assert self._runner is not None
         policy, step = self._runner.policy, self.order.step
         while True:
@@ -172,7 +162,7 @@ class Feed:
                 if (version := step()) != policy.engine.policy_version:
                     await policy.engine.update(version)
                 self._skip_stale(policy.engine.policy_version)
-            if self.order.has_room(self._filling, len(self.ready())):
+            if self.order.has_room(scheduler.filling, len(self.ready())):
                 return
             await asyncio.sleep(POLL_SECONDS)
 

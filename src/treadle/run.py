@@ -12,11 +12,12 @@ from treadle.core.errors import ConfigError
 from treadle.core.hashing import digest, file_digest
 from treadle.core.progress import Progress
 from treadle.core.types import Evaluation, Step
+from treadle.engines.base import Independent
 from treadle.gateway.policy import Policy
 from treadle.policy import load_codec, load_model
 from treadle.store.checkpoints import Checkpoints
 from treadle.train.launch import open_team
-from treadle.train.recovery import recover, step_to_evaluate
+from treadle.train.recovery import recover, step_to_evaluate, unfinished_evaluation
 
 if TYPE_CHECKING:
     from treadle.train.source import Source
@@ -43,35 +44,59 @@ async def train(
         codec = load_codec(config)
         model = load_model(config, config.start_from, team)
 
-        from treadle.train.loop import Loop
-        from treadle.train.publisher import Publisher
-        from treadle.train.source import Episodes
         from treadle.train.trainer import Trainer
 
         trainer = Trainer(model, codec.tokenizer, settings, config.seed, team)
         # The loop gives servers the trainer's weights, but an adapter needs its base there first.
         policy = await run.policy(config.start_from if settings.lora else None, 0, model, codec)
         assert isinstance(policy, Policy)
-        ledger = run.begin()
-        if last := recover(ledger) if run.resumed else None:
-            log.info("resuming after step %d", last.number)
-            trainer.restore(Checkpoints(folder).path(last))
-        run.open_logs()
-        temperature, limit = config.sampling.temperature, config.engine.max_logprob_gap
-        publisher = Publisher(trainer, policy.engine, temperature, limit)
-        await publisher.publish(last.version if last else 0)
-        async with AsyncExitStack() as stack:
-            if outside:
-                source = await stack.enter_async_context(outside(run, policy, trainer, last))
-                evaluator = None
+        await learn(run, policy, trainer, outside)
+
+
+async def learn(
+    run: Run, policy: Policy, trainer: "Trainer", outside: OpenSource | None = None
+) -> None:
+    """Takes the run up where it stopped, and trains to its end."""
+    from treadle.train.loop import Loop
+    from treadle.train.overlap import Overlapped
+    from treadle.train.publisher import Publisher
+    from treadle.train.source import Episodes
+
+    config, settings, engine, ledger = run.config, run.config.train, policy.engine, run.begin()
+    if last := recover(ledger) if run.resumed else None:
+        log.info("resuming after step %d", last.number)
+    run.open_logs()
+    temperature, limit = config.sampling.temperature, config.engine.max_logprob_gap
+    publisher = Publisher(trainer, engine, temperature, limit)
+
+    async def take_up(step: Step | None) -> None:
+        if step:
+            trainer.restore(Checkpoints(run.folder).path(step))
+        await publisher.publish(step.version if step else 0)
+
+    evaluator = None if outside else run.evaluator(run.runner_of(policy))
+    if evaluator and (number := unfinished_evaluation(ledger, last)) is not None:
+        await take_up(ledger.step(number))
+        if evaluator.due():
+            await evaluator.evaluate(number)
+    await take_up(last)
+
+    overlap = settings.overlap and settings.max_staleness > 0
+    beside = engine if overlap and isinstance(engine, Independent) else None
+    async with AsyncExitStack() as stack:
+        source: Source
+        if outside:
+            source = await stack.enter_async_context(outside(run, policy, trainer, last))
+        else:
+            parts = ledger, run.scheduler(run.runner_of(policy)), trainer.objective, settings
+            if beside:
+                source = await stack.enter_async_context(Overlapped(*parts, run.progress, last))
             else:
-                runner = run.runner_of(policy)
-                source = Episodes(ledger, run.scheduler(runner), trainer.objective, settings)
-                evaluator = run.evaluator(runner)
-            await Loop(
-                ledger, trainer, publisher, source, evaluator, settings, run.progress, last
-            ).run()
-        ledger.finish()  # Only now can no more groups arrive.
+                source = Episodes(*parts)
+        await Loop(
+            ledger, trainer, publisher, source, evaluator, settings, run.progress, last, beside
+        ).run()
+    ledger.finish()  # Only now can no more groups arrive.
 
 
 def _check_trainable(config: Config) -> None:

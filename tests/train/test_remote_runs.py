@@ -1,4 +1,4 @@
-"""Whole runs on the tiny model, sampled by servers."""
+"""Whole runs on the tiny model, sampled by servers in lock-step."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,12 @@ from treadle.train import weights
 from treadle.train.trainer import Trainer
 
 FULL = "train.lora=null"
-SMALL = ("train.steps=2", "train.lora.targets=[v_proj, down_proj]", "eval.tasks=2")
+SMALL = (
+    "train.overlap=false",
+    "train.steps=2",
+    "train.lora.targets=[v_proj, down_proj]",
+    "eval.tasks=2",
+)
 both_shapes = pytest.mark.parametrize("shape", [(), (FULL,)], ids=["lora", "full"])
 
 

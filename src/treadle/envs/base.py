@@ -1,12 +1,15 @@
 """What an environment is."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from treadle.agents.episode import Episode
+from treadle.core.errors import ConfigError
 from treadle.core.settings import AnyCase, CodeName, LocalPath, ModelName, Settings
 from treadle.core.types import EpisodeRecord, Message, Reward, Task
 from treadle.envs.geo3k.settings import Geo3kSettings
@@ -48,6 +51,30 @@ class EnvSettings(Settings):
     geo3k: Geo3kSettings = Geo3kSettings()
     runner: dict[str, RunnerSettings] = {}
     """`runner`: the programs that play the episodes, by name."""
+    mix: dict[str, "MixedSettings"] = {}
+    """Several environments in place of one, by name. Each takes the keys of `env`."""
+
+    @field_validator("mix")
+    @classmethod
+    def _plain(
+        cls, mix: dict[str, "MixedSettings"], info: ValidationInfo
+    ) -> dict[str, "MixedSettings"]:
+        if not all(re.fullmatch(r"[\w-]+", name) for name in mix):
+            raise ValueError("should have names of letters, digits, _ and -")
+        if mix and issubclass(cls, MixedSettings):
+            raise ValueError("should be empty inside a mix")
+        overfits = [info.data.get("overfit"), *(part.overfit for part in mix.values())]
+        if mix and any(index is not None for index in overfits):
+            raise ValueError("should be empty if `overfit` is set, which is for one environment")
+        return mix
+
+
+class MixedSettings(EnvSettings):
+    weight: float = Field(1, gt=0)
+    """Its share of the groups that are collected, against the others' weights."""
+
+
+EnvSettings.model_rebuild()
 
 
 class Env(ABC):
@@ -74,3 +101,23 @@ class Env(ABC):
     def demonstrate(self, task: Task) -> Sequence[str | Message] | None:
         """Replies that solve the task, for `train.loss: sft` to play and imitate."""
         return None
+
+
+def listed(env: Env) -> list[Task]:
+    """Its tasks, if they are what `Env.tasks` promises."""
+    name, tasks = type(env).__name__, list(env.tasks())
+    if not tasks:
+        raise ConfigError(f"{name} has no tasks")
+    for task in tasks:
+        if not (
+            isinstance(task, Task) and isinstance(task.id, str) and isinstance(task.prompt, str)
+        ):
+            raise ConfigError(
+                f"{name}.tasks must give treadle.Task objects with a string id and prompt, "
+                f"not {task!r:.80}"
+            )
+    # Sorted, since a table of the ids would be the peak of a large dataset's start.
+    for id_, same in groupby(sorted(task.id for task in tasks)):
+        if (count := len(list(same))) > 1:
+            raise ConfigError(f"{name} has {count} tasks with the id {id_!r}")
+    return tasks

@@ -58,7 +58,11 @@ def of_evaluation(evaluation: Evaluation) -> dict[str, float]:
         "failed": evaluation.failed,
         **_renamed(evaluation.metrics, names),
         **{f"pass_at_{k}": rate for k, rate in evaluation.pass_at_k.items()},
-        **{f"episode/{k}": mean for k, mean in evaluation.metrics.items() if k not in names},
+        **{
+            k if k.startswith("env/") else f"episode/{k}": mean
+            for k, mean in evaluation.metrics.items()
+            if k not in names
+        },
     }
     return {f"eval/{name}": value for name, value in metrics.items()}
 

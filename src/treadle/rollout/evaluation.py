@@ -1,9 +1,11 @@
 """Measures one set of weights on the held-out tasks, by the same path that training takes."""
 
+import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from pydantic import Field
@@ -11,6 +13,8 @@ from pydantic import Field
 from treadle.core.progress import Progress
 from treadle.core.settings import Settings
 from treadle.core.types import EpisodeRecord, Evaluation, Task
+from treadle.engines.base import Engine
+from treadle.gateway.policy import Policy
 from treadle.rollout.runner import Runner
 from treadle.rollout.scheduler import RolloutSettings, Scheduler
 from treadle.store.ledger import Ledger
@@ -42,44 +46,54 @@ class Evaluator:
         rollout: RolloutSettings,
         seed: int,
         progress: Progress,
+        slots: asyncio.Semaphore | None = None,
     ) -> None:
         sampling = runner.sampling
         if settings.temperature is not None:
             sampling = sampling.model_copy(update={"temperature": settings.temperature})
-        runner = replace(runner, sampling=sampling, demonstrate=False)
+        self._runner = replace(runner, sampling=sampling, demonstrate=False)
         self.settings = settings
         self._tasks = sorted(tasks)
         self._ledger = ledger
-        self._engine = runner.policy.engine
         self._temperature = sampling.temperature
-        self._scheduler = Scheduler(ledger, runner, tasks, rollout, seed, progress)
+        self._scheduler = partial(
+            Scheduler, ledger, tasks=tasks, settings=rollout, seed=seed, slots=slots
+        )
         self._progress = progress
 
     def due(self) -> bool:
         """Whether the engine's weights have yet to be measured in this way."""
         if self.settings.every is None:
             return False
-        wanted = self._engine.policy_version, self.settings.samples, self._temperature
-        done = [(e.policy_version, e.samples, e.temperature) for e in self._ledger.evaluations()]
-        return bool(self._tasks) and wanted not in done
+        results = self._ledger.evaluations_of(self._runner.policy.engine.policy_version)
+        done = [(result.samples, result.temperature) for result in results]
+        return bool(self._tasks) and (self.settings.samples, self._temperature) not in done
 
-    async def evaluate(self, step: int | None) -> Evaluation:
-        version, samples = self._engine.policy_version, self.settings.samples
+    async def evaluate(self, step: int | None, pinned: Engine | None = None) -> Evaluation:
+        """With `pinned`, it samples from that, and leaves the display to the training beside it."""
+        runner, progress = self._runner, self._progress
+        if pinned:
+            assert isinstance(runner.policy, Policy)
+            runner = replace(runner, policy=replace(runner.policy, engine=pinned))
+            progress = Progress()
+        scheduler = self._scheduler(runner, progress=progress)
+        version, samples = runner.policy.engine.policy_version, self.settings.samples
         method = f"{samples} at {self._temperature}"
         id_ = self._ledger.open_evaluation(version, method, self._tasks, samples)
         groups = self._ledger.open_groups(id_)
-        self._progress.begin("evaluating", len(groups) * samples)
-        await self._scheduler.fill(groups, samples)
+        progress.begin("evaluating", len(groups) * samples)
+        await scheduler.fill(groups)
 
-        by_task: dict[str | None, list[EpisodeRecord]] = defaultdict(list)
+        by_task: dict[str, list[EpisodeRecord]] = defaultdict(list)
         for episode in self._ledger.evaluation_episodes(id_):
-            if episode.record.reward is not None:
+            if episode.task is not None and episode.record.reward is not None:
                 by_task[episode.task].append(episode.record)
         if not by_task:
-            raise self._scheduler.failing()
+            raise scheduler.failing()
         records = [record for group in by_task.values() for record in group]
         outcomes = [[record.passed for record in group] for group in by_task.values()]
         rate = fmean(map(fmean, outcomes))
+        parts = ((scheduler.part_of(task), group) for task, group in by_task.items())
         ks = sorted({samples, *(2**n for n in range(samples.bit_length()))})
         result = Evaluation(
             id=id_,
@@ -93,7 +107,7 @@ class Evaluator:
             pass_rate=rate,
             interval=wilson(rate, len(by_task)),
             pass_at_k={str(k): fmean(pass_at(k, task) for task in outcomes) for k in ks},
-            metrics=mean_metrics(records),
+            metrics=mean_metrics(records) | part_metrics(parts),
         )
         self._ledger.close_evaluation(result)
         self._progress.evaluated(result)
@@ -108,6 +122,19 @@ def mean_metrics(records: Sequence[EpisodeRecord]) -> dict[str, float]:
             for name, value in {**record.metrics, "reward": record.reward}.items():
                 values[name].append(value)
     return {name: fmean(numbers) for name, numbers in sorted(values.items())}
+
+
+def part_metrics(groups: Iterable[tuple[str, Sequence[EpisodeRecord]]]) -> dict[str, float]:
+    """The same for each environment of a mix, given each group with its environment's name."""
+    parts: dict[str, list[EpisodeRecord]] = defaultdict(list)
+    for part, records in groups:
+        parts[part] += (record for record in records if record.reward is not None)
+    metrics: dict[str, float] = {}
+    for part, scored in sorted(parts.items()):
+        if part and scored:
+            rates = {"pass_rate": fmean(r.passed for r in scored), "episodes": len(scored)}
+            metrics |= {f"env/{part}/{k}": v for k, v in (mean_metrics(scored) | rates).items()}
+    return metrics
 
 
 def pass_at(k: int, outcomes: Sequence[bool]) -> float:

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import uuid
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from itertools import count, islice, takewhile
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,11 +15,12 @@ from treadle.core.errors import GraderError, RunError
 from treadle.core.hashing import derive_seed
 from treadle.core.plugins import locate
 from treadle.core.progress import Progress
-from treadle.core.settings import Settings
+from treadle.core.settings import AnyCase, Settings
 from treadle.core.types import Task
-from treadle.core.workers import together
+from treadle.core.workers import crew, together
+from treadle.envs.mix import part_of
 from treadle.rollout.runner import Runner, finite
-from treadle.rollout.tasks import TaskOrder
+from treadle.rollout.tasks import Curriculum
 from treadle.store.ledger import Ledger
 from treadle.store.reader import OpenGroup
 
@@ -33,6 +36,9 @@ class RolloutSettings(Settings):
     """Seconds after which an episode counts as stalled, and fails."""
     max_failed_groups: int = Field(8, gt=0)
     """The run stops after this many groups in a row in which every episode failed."""
+    task_order: Annotated[Literal["shuffled", "learnable"], AnyCase] = "shuffled"
+    """`shuffled` takes every task once an epoch. `learnable` mostly passes over those whose
+    recent episodes all passed, or all did not."""
 
 
 class Scheduler:
@@ -44,15 +50,21 @@ class Scheduler:
         settings: RolloutSettings,
         seed: int,
         progress: Progress,
+        slots: asyncio.Semaphore | None = None,
     ) -> None:
+        """Schedulers that run at once share `slots`, one for each episode."""
+        self.filling = 0
+        """How many groups are under way."""
         self._ledger = ledger
         self._runner = runner
         self._tasks = tasks
         self._settings = settings
         self._seed = seed
         self._progress = progress
-        self._order = TaskOrder(list(tasks), seed)
-        self._room = asyncio.Semaphore(settings.concurrency)
+        self._slots = slots or asyncio.Semaphore(settings.concurrency)
+        self._unfinished = 0
+        """Episodes of those groups that are running, or waiting for a slot."""
+        self._finished = asyncio.Event()
         self._started = count()
         self._failed: set[int] = set()
         """The groups with no scored episode, by starting order: failures tend to finish first."""
@@ -62,44 +74,68 @@ class Scheduler:
     async def collect(self, groups: int, size: int, activity: str) -> None:
         """Closes `groups` training groups: those that an earlier process left open, then new."""
         self._progress.begin(activity, groups * size)
-        await self.fill(islice(self.pending(size), groups), size)
+        await self.fill(islice(self.pending(size), groups))
 
     def pending(self, size: int, epochs: int | None = None) -> Iterator[OpenGroup]:
         """The training groups to fill. A new one is opened as it is taken."""
         yield from self._ledger.open_groups()
         first = self._ledger.next_draw()
         for draw in count(first) if epochs is None else range(first, epochs * len(self._tasks)):
-            version = self._runner.policy.engine.policy_version
-            yield self._ledger.open_group(self._order[draw], size, draw, version)
+            yield self._curriculum.open_group(size, draw, self._runner.policy.engine.policy_version)
 
-    async def fill(self, groups: Iterable[OpenGroup], size: int) -> None:
+    async def fill(
+        self,
+        groups: Iterable[OpenGroup],
+        room: Callable[[], Awaitable[None]] | None = None,
+        closed: Callable[[OpenGroup], None] | None = None,
+    ) -> None:
+        """Takes the next group as soon as one more episode could run, and `room` has returned."""
+
+        async def fill(group: OpenGroup) -> None:
+            await self._fill(group)
+            self.filling -= 1
+            if closed:
+                closed(group)
+
         queue = iter(groups)
+        async with crew() as tasks:
+            while True:
+                while self._unfinished >= self._settings.concurrency:
+                    self._finished.clear()
+                    await self._finished.wait()
+                if room:
+                    await room()
+                if (group := next(queue, None)) is None:
+                    return
+                self.filling += 1
+                self._unfinished += group.size
+                tasks.create_task(fill(group))
 
-        async def work() -> None:
-            for group in queue:
-                await self.fill_group(group)
-
-        await together(work() for _ in range(self.groups_at_once(size)))
-
-    def groups_at_once(self, size: int) -> int:
-        """One more than fit, so that a group's slowest episode leaves no room unused."""
-        return self._settings.concurrency // size + 1
+    def part_of(self, task: str) -> str:
+        return part_of(self._runner.env, task)
 
     def failing(self) -> RunError:
         """The error for a run that cannot go on, with the commonest recent cause."""
         [(cause, _)] = Counter(self._causes or ["their tasks are gone"]).most_common(1)
         return RunError(f"episodes keep failing: {cause}")
 
-    async def fill_group(self, group: OpenGroup) -> None:
+    @cached_property
+    def _curriculum(self) -> Curriculum:
+        learnable = self._settings.task_order == "learnable"
+        return Curriculum(self._ledger, self._runner.env, self._tasks, self._seed, learnable)
+
+    async def _fill(self, group: OpenGroup) -> None:
         place = next(self._started)
         task = self._tasks.get(group.task)  # It may have broken since the group was opened.
-        if task is not None:
-            earlier = self._ledger.group_episodes(group.id)
-            done = {e.slot for e in earlier if e.record.reward is not None}
-            for _ in done:
-                self._progress.advance()
-            slots = (slot for slot in range(group.size) if slot not in done)
-            await together(self._attempt(group, task, slot) for slot in slots)
+        earlier = self._ledger.group_episodes(group.id)
+        done = {e.slot for e in earlier if e.record.reward is not None}
+        attempts = []
+        for slot in range(group.size):
+            if task is None or slot in done:
+                self._advance()
+            else:
+                attempts.append(partial(self._attempt, group, task, slot))
+        await together(attempt() for attempt in attempts)
 
         scores = self._scores(group, task)
         self._ledger.close_group(group, scores)
@@ -112,7 +148,7 @@ class Scheduler:
         for attempt in range(self._settings.retries + 1):
             # An evaluation has no draw, so every version meets the same random numbers.
             seed = derive_seed(self._seed, task.id, group.draw, slot, attempt)
-            async with self._room:
+            async with self._slots:
                 session = uuid.uuid4().hex
                 episode = self._ledger.start_episode(group.id, slot, session)
                 record = await self._runner.run(task, seed, session)
@@ -123,6 +159,11 @@ class Scheduler:
             if task.id not in self._warned and len(self._warned) < 3:
                 self._warned.add(task.id)
                 log.warning("an episode of %s failed: %s", task.id, record.failure)
+        self._advance()
+
+    def _advance(self) -> None:
+        self._unfinished -= 1
+        self._finished.set()
         self._progress.advance()
 
     def _scores(self, group: OpenGroup, task: Task | None) -> dict[int, float]:

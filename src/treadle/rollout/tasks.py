@@ -1,14 +1,24 @@
 """Which tasks are held out, and in what order the rest are trained on."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.core.errors import TaskError
-from treadle.core.hashing import digest
-from treadle.core.types import Split, Task
+from treadle.core.hashing import derive_seed, digest
+from treadle.core.types import Split, Task, Version
+from treadle.envs.base import Env
+from treadle.envs.mix import Mix, part_of
+from treadle.store.ledger import Ledger
+from treadle.store.reader import OpenGroup
 
 log = logging.getLogger(__name__)
+
+_RECENT_GROUPS = 2
+_ONE_TURN_IN = 8
+"""How often a task that seems to teach nothing is still taken. The model may have changed."""
 
 
 @dataclass
@@ -21,6 +31,8 @@ class Splitter:
     subset: int | None
     overfit: int | None
     known: Mapping[str, Split]
+    part: Callable[[str], str] = lambda _: ""
+    """Names a task's environment in a mix. Each is split by itself."""
 
     def select(self, tasks: list[Task]) -> list[Task]:
         """Which of all the listed tasks to prepare. To overfit, a run needs only a few."""
@@ -43,7 +55,8 @@ class Splitter:
 
     def split(self, tasks: Sequence[Task]) -> dict[Split, dict[str, Task]]:
         """Of the tasks that are usable. Once a run has a split, tasks that are new to it train."""
-        held = self._ranked(task.id for task in tasks)[: self._held_out(len(tasks))]
+        parts = _by_part((task.id for task in tasks), self.part).values()
+        held = [name for ids in parts for name in self._ranked(ids)[: self._held_out(len(ids))]]
         known = self.known or dict.fromkeys(held, "eval")
         splits: dict[Split, dict[str, Task]] = {"train": {}, "eval": {}}
         for task in tasks:
@@ -55,7 +68,9 @@ class Splitter:
     def evaluated(self, held_out: Mapping[str, Task]) -> dict[str, Task]:
         # Ranked among the recorded ones, so that no task takes the place of one that has broken.
         recorded = [name for name, split in self.known.items() if split == "eval"] or held_out
-        return {n: held_out[n] for n in self._ranked(recorded)[: self.subset] if n in held_out}
+        parts = _by_part(recorded, self.part).values()
+        chosen = (name for ids in parts for name in self._ranked(ids)[: self.subset])
+        return {name: held_out[name] for name in chosen if name in held_out}
 
     @property
     def _overfitted(self) -> str:
@@ -83,3 +98,43 @@ class TaskOrder:
             self._names.sort(key=lambda name: digest(self._seed, epoch, name))
             self._epoch = epoch
         return self._names[place]
+
+
+class Curriculum:
+    """Chooses each training group's task. All its state is in the ledger, beside that group."""
+
+    def __init__(
+        self, ledger: Ledger, env: Env, tasks: Iterable[str], seed: int, learnable: bool
+    ) -> None:
+        parts = _by_part(tasks, partial(part_of, env))
+        self._orders = {name: TaskOrder(ids, seed) for name, ids in parts.items()}
+        self._weights = env.weights if isinstance(env, Mix) else {"": 1.0}
+        self._ledger = ledger
+        self._seed = seed
+        self._learnable = learnable
+
+    def open_group(self, size: int, draw: int, version: Version) -> OpenGroup:
+        # For each environment: how many groups it has had, and how far its order has come.
+        state = self._ledger.note("curriculum", dict[str, tuple[int, int]])
+        state = dict.fromkeys(self._orders, (0, 0)) | (state or {"": (draw, draw)})
+        # The one furthest behind its share, so that any stretch of groups has the right mix.
+        name = min(self._orders, key=lambda n: ((state[n][0] + 0.5) / self._weights[n], n))
+        had, place = state[name]
+        while not self._takes(task := self._orders[name][place], place):
+            place += 1
+        with self._ledger.transaction():
+            self._ledger.set_note("curriculum", state | {name: (had + 1, place + 1)})
+            return self._ledger.open_group(task, size, draw, version)
+
+    def _takes(self, task: str, place: int) -> bool:
+        if not self._learnable or derive_seed(self._seed, task, place) % _ONE_TURN_IN == 0:
+            return True
+        passed, scored = self._ledger.recent_passes(task, _RECENT_GROUPS)
+        return scored < 2 or 0 < passed < scored
+
+
+def _by_part(tasks: Iterable[str], part: Callable[[str], str]) -> dict[str, list[str]]:
+    parts = defaultdict(list)
+    for task in tasks:
+        parts[part(task)].append(task)
+    return parts

@@ -218,6 +218,7 @@ MIGRATIONS = [
     CREATE INDEX steps_by_number ON steps (generation, number) WHERE state != 'rolled back';
     ALTER TABLE steps ADD COLUMN max_staleness INTEGER;  -- the bound that it was taken under
     -- So that neither a step nor a resume takes longer as the run grows.
+    CREATE INDEX groups_posted ON groups (generation) WHERE task IS NULL;
     CREATE INDEX steps_by_state ON steps (generation, state);
     CREATE INDEX evaluations_by_version ON evaluations (generation, version);
     """,

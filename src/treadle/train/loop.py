@@ -5,24 +5,28 @@ unsaved, write its checkpoint, mark it done. Whatever is cut short, `recover` fi
 checkpoint for the step or none, and the ledger follows the weights.
 """
 
+import asyncio
 import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 from treadle.core.errors import RunError, TreadleError, describe
 from treadle.core.progress import Progress
-from treadle.core.types import EpisodeRecord, Group, Skip, Step
-from treadle.rollout.evaluation import Evaluator, mean_metrics
+from treadle.core.types import EpisodeRecord, Evaluation, Group, Skip, Step
+from treadle.core.workers import dismiss
+from treadle.engines.base import Independent
+from treadle.rollout.evaluation import Evaluator, mean_metrics, part_metrics
 from treadle.store.checkpoints import Checkpoints, fingerprint
 from treadle.store.ledger import Ledger
 from treadle.train.packing import Example
 from treadle.train.publisher import Publisher
 from treadle.train.settings import TrainSettings
-from treadle.train.source import Source
+from treadle.train.source import Lesson, Source
 from treadle.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,9 +38,29 @@ class _Batch:
 
     groups: list[Group] = field(default_factory=list)
     examples: list[list[Example]] = field(default_factory=list)
+    staleness: list[int] = field(default_factory=list)
     skipped: Counter[Skip] = field(default_factory=Counter)
-    records: list[EpisodeRecord] = field(default_factory=list)
+    lessons: list[Lesson] = field(default_factory=list)
     """Skipped groups' too, or the logged reward would be that of mixed groups alone."""
+
+    @property
+    def ids(self) -> list[int]:
+        return [group.id for group in self.groups]
+
+    @property
+    def records(self) -> list[EpisodeRecord]:
+        return [record for lesson in self.lessons for record in lesson.records]
+
+    @property
+    def idle(self) -> Counter[Skip]:
+        """The groups that had nothing to teach."""
+        return Counter({skip: n for skip, n in self.skipped.items() if skip != Skip.STALE})
+
+    def wanted(self, settings: TrainSettings) -> int:
+        """How many more groups to ask for. Past the bound, any one will do."""
+        places = settings.groups_per_step - len(self.groups)
+        allowed = places + min(0, settings.replacements - self.idle.total())
+        return allowed if allowed > 0 else 0 if self.groups else places
 
     def metrics(self) -> dict[str, float]:
         means = mean_metrics(self.records)
@@ -44,8 +68,21 @@ class _Batch:
         metrics = {f"episode/{name}": value for name, value in means.items() if name != "reward"}
         if scored:
             metrics |= {"reward": means["reward"], "pass_rate": fmean(r.passed for r in scored)}
-        counts = {"groups": len(self.groups), "groups_skipped": self.skipped.total()}
-        return {**metrics, **counts, "episodes": len(scored)}
+        return {
+            **metrics,
+            **part_metrics((lesson.part, lesson.records) for lesson in self.lessons),
+            "groups": len(self.groups),
+            "groups_skipped": self.skipped.total(),
+            "groups_stale": self.skipped[Skip.STALE],
+            "episodes": len(scored),
+            "staleness": fmean(self.staleness),
+            "staleness_max": max(self.staleness),
+        }
+
+
+class _Evaluating(NamedTuple):
+    step: int
+    task: asyncio.Task[Evaluation]
 
 
 @dataclass
@@ -59,11 +96,13 @@ class Loop:
     progress: Progress
     last: Step | None
     """The newest step in the weights."""
+    beside: Independent | None = None
+    """The engine, if evaluations are to run beside training."""
 
     def __post_init__(self) -> None:
         self._checkpoints = Checkpoints(self.ledger.folder)
-        self._numbers = {0: 0} | {step.version: step.number for step in self.ledger.steps()}
         self._saved = self._number
+        self._evaluating: _Evaluating | None = None
 
     @property
     def _number(self) -> int:
@@ -72,18 +111,24 @@ class Loop:
     async def run(self) -> None:
         """The engine must already have the weights of `last`."""
         every = self.evaluator.settings.every if self.evaluator else None
-        while self._number < self.settings.steps:
-            if self._number == 0 or self._due(every or 0):
-                await self._evaluate()
-            if not await self._step():
-                break
-        await self._evaluate()
+        try:
+            while self._number < self.settings.steps:
+                if self._number == 0 or self._due(every or 0):
+                    await self._evaluate(self.beside)
+                if not await self._step():
+                    break
+            await self._evaluate()
+        finally:
+            if self._evaluating:
+                await dismiss(self._evaluating.task)
         self._prune()
 
     async def _step(self) -> bool:
         """False if every task is solved."""
         started = time.monotonic()
         async with self._saving_on_error():
+            if self._evaluating and self._evaluating.task.done():
+                await self._await_evaluation()
             batch = await self._collect()
         if batch is None:
             return False
@@ -96,13 +141,13 @@ class Loop:
         return True
 
     async def _collect(self) -> _Batch | None:
-        """Collects until some group has something to teach. None if every task is solved."""
+        """Some group of the batch has something to teach. None if every task is solved."""
         settings, batch = self.settings, _Batch()
         activity = f"step {self._number + 1} of {settings.steps}: collecting"
-        while not batch.groups:
-            for group in await self.source.take(activity):
+        while groups := await self.source.take(batch.ids, batch.wanted(settings), activity):
+            for group in groups:
                 self._admit(group, batch)
-            idle = Counter({skip: n for skip, n in batch.skipped.items() if skip != Skip.STALE})
+            idle = batch.idle
             if not batch.groups and idle.total() >= settings.max_skipped_groups:
                 [(commonest, _)] = idle.most_common(1)
                 passed = all(r.passed for r in batch.records if r.reward is not None)
@@ -114,27 +159,31 @@ class Loop:
         return batch
 
     def _admit(self, group: Group, batch: _Batch) -> None:
-        if self._number - self._numbers[group.policy_version] > self.settings.max_staleness:
+        staleness = self.ledger.staleness(group.id, self._number)
+        if staleness > self.settings.max_staleness:
             examples: list[Example] | Skip = Skip.STALE
         else:
-            examples, records = self.source.lesson(group)
-            batch.records += records
-            self.progress.collected(group.task, records)
+            batch.lessons.append(lesson := self.source.lesson(group))
+            examples = lesson.examples
+            self.progress.collected(group.task, lesson.records)
         if isinstance(examples, Skip):
             self.ledger.skip_group(group.id, examples)
             batch.skipped[examples] += 1
         else:
             batch.groups.append(group)
             batch.examples.append(examples)
+            batch.staleness.append(staleness)
 
     async def _learn(self, batch: _Batch, rollout_seconds: float) -> Step:
         metrics = batch.metrics() | {"time/rollout": rollout_seconds}
         metrics |= await self.trainer.step(batch.examples)
         chain = fingerprint(self.last.fingerprint if self.last else "", batch.groups)
-        step = self.ledger.add_step(self.last, [g.id for g in batch.groups], chain, metrics)
-        self.last, self._numbers[step.version] = step, step.number
+        bound = self.settings.max_staleness
+        step = self.last = self.ledger.add_step(self.last, batch.ids, chain, metrics, bound)
         started = time.monotonic()
         async with self._saving_on_error():
+            if not self.trainer.has_adapter:  # A server holds one whole model at a time.
+                await self._await_evaluation()
             await self.publisher.publish(step.version)
         self.source.advance(step)
         step.metrics["time/publish"] = time.monotonic() - started
@@ -164,13 +213,31 @@ class Loop:
         self._saved = self._number
         self._prune()
 
-    async def _evaluate(self) -> None:
+    async def _evaluate(self, beside: Independent | None = None) -> None:
         await self._save()  # A result should never outlive the weights that earned it.
-        if self.evaluator and self.evaluator.due():
+        await self._await_evaluation()
+        if not (self.evaluator and self.evaluator.due()):
+            return
+        if beside is None:
             await self.evaluator.evaluate(self._number)
+            return
+        pin = ExitStack()
+        evaluating = self.evaluator.evaluate(self._number, pin.enter_context(beside.pinned()))
+        self._evaluating = _Evaluating(self._number, asyncio.create_task(evaluating))
+        self._evaluating.task.add_done_callback(lambda _: pin.close())
+
+    async def _await_evaluation(self) -> None:
+        if self._evaluating:
+            if not self._evaluating.task.done():
+                self.progress.begin(f"evaluating step {self._evaluating.step}")
+            await self._evaluating.task
+            self._evaluating = None
 
     def _prune(self) -> None:
-        self._checkpoints.remove(self._checkpoints.all()[: -self.settings.keep_checkpoints])
+        """The step that is being evaluated stays, for a resume to finish that."""
+        checkpoints, kept = self._checkpoints, self._evaluating and self._evaluating.step
+        old = checkpoints.all()[: -self.settings.keep_checkpoints]
+        checkpoints.remove([path for path in old if checkpoints.number(path) != kept])
 
     def _due(self, every: int) -> bool:
         return every > 0 and self._number % every == 0

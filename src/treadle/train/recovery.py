@@ -35,6 +35,15 @@ def recover(ledger: Ledger) -> Step | None:
     return last
 
 
+def unfinished_evaluation(ledger: Ledger, last: Step | None) -> int | None:
+    """The step of an evaluation that training had gone past, if its weights are still there."""
+    number = ledger.step_being_evaluated()
+    if number is None or last is None or number == last.number:
+        return None
+    step = ledger.step(number)
+    return None if step and Checkpoints(ledger.folder).fault(step) else number
+
+
 def step_to_evaluate(ledger: Ledger) -> Step | None:
     """Unlike `recover`, this changes nothing and needs no optimiser state."""
     step = ledger.newest_saved()

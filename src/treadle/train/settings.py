@@ -22,7 +22,10 @@ class TrainSettings(Settings):
     group_size: int = Field(8, gt=0)
     """Episodes on one task, compared with each other."""
     groups_per_step: int = Field(4, gt=0)
-    """Groups collected for one step."""
+    """Groups that one step learns from."""
+    max_replacements: int | None = Field(None, ge=0)
+    """Further groups that a step may collect in place of those with nothing to teach. Unset:
+    twice `groups_per_step`."""
     lora: LoraSettings | None = LoraSettings()
     """`null` trains the full weights."""
     learning_rate: float | None = Field(None, gt=0)
@@ -49,8 +52,10 @@ class TrainSettings(Settings):
     """Processes that share the passes of a step, each on a GPU of its own."""
     sharded: bool = False
     """Split the weights and the optimiser between the processes (FSDP), rather than copy them."""
+    overlap: bool = True
+    """With a remote engine, go on collecting during steps and evaluations."""
     max_staleness: int = Field(4, ge=0)
-    """A group sampled more steps ago than this is skipped."""
+    """A group sampled more steps ago than this is skipped. At 0, nothing overlaps."""
     skip_equal_scores: bool = True
     """Skip a group whose scores are all equal. Kept, it adds tokens to the mean and no gradient."""
     max_skipped_groups: int = Field(128, gt=0)
@@ -63,6 +68,10 @@ class TrainSettings(Settings):
     @property
     def rate(self) -> float:
         return self.learning_rate or (2e-5 if self.lora else 1e-6)
+
+    @property
+    def replacements(self) -> int:
+        return 2 * self.groups_per_step if self.max_replacements is None else self.max_replacements
 
 
 class AtroposSettings(Settings):

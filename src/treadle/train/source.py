@@ -1,6 +1,6 @@
 """Where the training loop gets its groups."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -17,6 +17,8 @@ class Lesson(NamedTuple):
     examples: list[Example] | Skip
     records: list[EpisodeRecord]
     """What the step's reward and episode metrics are taken from."""
+    part: str = ""
+    """The name of its environment in a mix."""
 
 
 class Source(Protocol):
@@ -24,8 +26,11 @@ class Source(Protocol):
     def advice(self) -> Mapping[Skip, str]:
         """For each reason to skip a group, what to tell a user whose run meets nothing else."""
 
-    async def take(self, activity: str) -> list[Group]:
-        """One step's worth of the ledger's ready groups, oldest first, once they are there."""
+    async def take(self, held: Collection[int], wanted: int, activity: str) -> list[Group]:
+        """Ready groups for a step that has `held`, and places for `wanted` more, oldest first.
+
+        It waits for them. A step asks again and again, and is complete once it is given none.
+        """
 
     def lesson(self, group: Group) -> Lesson: ...
 
@@ -55,15 +60,17 @@ class Episodes:
 
     advice = _ADVICE
 
-    async def take(self, activity: str) -> list[Group]:
-        wanted = self.settings.groups_per_step
-        if missing := wanted - len(self.ledger.ready_groups(wanted)):
-            await self.scheduler.collect(missing, self.settings.group_size, activity)
-        return list(map(self.ledger.group, self.ledger.ready_groups(wanted)))
+    async def take(self, held: Collection[int], wanted: int, activity: str) -> list[Group]:
+        while True:
+            ready = [id_ for id_ in self.ledger.ready_groups(len(held) + wanted) if id_ not in held]
+            if len(ready) >= wanted:
+                return list(map(self.ledger.group, ready[:wanted]))
+            await self.scheduler.collect(wanted - len(ready), self.settings.group_size, activity)
 
     def lesson(self, group: Group) -> Lesson:
         records = [episode.record for episode in self.ledger.group_episodes(group.id)]
-        return Lesson(self.objective.examples(group), records)
+        part = self.scheduler.part_of(group.task or "")
+        return Lesson(self.objective.examples(group), records, part)
 
     def paused(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()

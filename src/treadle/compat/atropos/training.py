@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -154,17 +154,12 @@ class _Posted:
     def advice(self) -> Mapping[Skip, str]:
         return self.lessons.advice
 
-    async def take(self, activity: str) -> list[Group]:
+    async def take(self, held: Collection[int], wanted: int, activity: str) -> list[Group]:
         """Counts sequences, as environments do when they decide that enough are queued."""
-        wanted, held = _batch_size(self.config), 0
-        self.progress.begin(activity, wanted)
-        groups: list[Group] = []
-        while held < wanted:
-            groups.append(await self._next(len(groups), f"{held} of {wanted} sequences"))
-            held += len(groups[-1].members)
-            for _ in groups[-1].members:
-                self.progress.advance()
-        return groups
+        if held:
+            return []
+        self.progress.begin(activity, _batch_size(self.config))
+        return list(map(self.ledger.group, await self._wait()))
 
     def lesson(self, group: Group) -> "Lesson":
         return self.lessons.read(group)
@@ -175,29 +170,37 @@ class _Posted:
     def advance(self, step: Step) -> None:
         self.hub.advance(step.number, step.version)
 
-    async def _next(self, taken: int, so_far: str) -> Group:
+    async def _wait(self) -> list[int]:
+        size, shown = _batch_size(self.config), 0
         started, notices = time.monotonic(), 1
         while True:
             status = self.child.process.returncode if self.child else None
             if self.child and status:
                 how = f"exit status {status}" if status > 0 else f"signal {-status}"
                 raise RunError(f"the environment ended with {how}: {self.child.last_words()}")
-            if ready := self.ledger.ready_groups(taken + 1)[taken:]:
-                return self.ledger.group(ready[0])
+            sequences, absent = self.hub.supplies()
+            while shown < min(sequences, size):
+                self.progress.advance()
+                shown, started, notices = shown + 1, time.monotonic(), 1
+            if groups := self.hub.step_groups():
+                return groups
             if self.child and status == 0 and not self.config.atropos.port:
                 raise RunError(f"the environment ended before the run: {self.child.last_words()}")
             waited = time.monotonic() - started
             if waited >= self.config.atropos.timeout:
-                raise RunError(f"atropos.timeout: {self._silence(waited, so_far)}")
+                raise RunError(f"atropos.timeout: {self._silence(waited, shown, absent)}")
             if waited >= notices * NOTICE_SECONDS:
-                log.warning("%s", self._silence(waited, so_far))
+                log.warning("%s", self._silence(waited, shown, absent))
                 notices += 1
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.hub.arrival(), _POLL_SECONDS)
 
-    def _silence(self, waited: float, so_far: str) -> str:
-        if self.child:
+    def _silence(self, waited: float, found: int, absent: list[str]) -> str:
+        if absent and found:
+            hint = f"it needs a group from {', '.join(absent)}, by min_batch_allocation"
+        elif self.child:
             hint = f"the environment: {self.child.last_words()}"
         else:
             hint = f"environments need --env.rollout_server_url {self.url}"
+        so_far = f"{found} of {_batch_size(self.config)} sequences"
         return f"no group has come for {waited:.0f} s, and the step has {so_far}; {hint}"
