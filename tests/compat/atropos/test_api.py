@@ -284,6 +284,24 @@ async def test_short_groups_wait_for_their_environment_s_size(server):
     assert await server.batch() == [0, 2]
 
 
+async def test_groups_that_never_add_up_are_reported_however_much_was_refused(server, caplog):
+    await server.begin()
+    env = await server.env()
+    for size in range(9, 39):
+        await server.post("/scored_data", group(size=size), 422)
+    await server.send(*[group(size=3, env_id=env)] * 3)
+    assert caplog.text.count("refused POST") == 20
+    assert caplog.text.count("maths_0 has groups of 3 sequences that stay buffered") == 1
+
+
+async def test_an_interval_at_which_stock_environments_never_save_is_reported(server, caplog):
+    await server.begin(save_checkpoint_interval=1)
+    await server.post("/register-env", ENV, key="as treadle's library does")
+    assert not caplog.text
+    await server.env()
+    assert "save_checkpoint_interval is 1" in caplog.text
+
+
 async def test_a_group_above_its_environment_s_size_is_not_stranded(server):
     await server.begin()
     assert await server.post("/scored_data", group(0, 8, env_id=await server.env())) == RECEIVED
@@ -453,3 +471,12 @@ async def test_a_trainer_in_the_process_stamps_groups_and_keeps_them_to_itself(s
     await server.get("/batch", 409)
     await server.get("/reset_data", 409)
     await server.post("/register", TRAINER, 409)
+
+
+async def test_a_resumed_trainer_gives_the_name_of_one_that_disconnected_again(server):
+    for _ in range(2):
+        server.hub.train_here(Registration(**TRAINER))
+        reply = await server.post("/register-env", ENV)
+        assert reply["wandb_name"] == "maths_0"
+        await server.post("/disconnect-env", {"env_id": reply["env_id"]})
+        await server.start()

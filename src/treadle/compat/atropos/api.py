@@ -174,7 +174,7 @@ def _explained(handler: Handler, hub: Hub) -> Handler:
         try:
             return await handler(request)
         except (Invalid, Refusal) as error:
-            hub.warn(f"refused {request.method} {request.path}: {error}")
+            hub.warn("refusals", f"refused {request.method} {request.path}: {error}")
             return explain(request, error)
 
     return answer

@@ -1,7 +1,7 @@
-"""Which waiting groups make a batch of exactly so many sequences."""
+"""Which waiting groups make a batch."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from treadle.store.queue import Waiting
 
@@ -28,7 +28,22 @@ def exact_fit(groups: Iterable[Waiting], sequences: int) -> list[Waiting] | None
     return chosen
 
 
-def cut(groups: Iterable[Waiting], size: int, minimums: Mapping[int, int]) -> list[Waiting] | None:
+def at_least(groups: Iterable[Waiting], sequences: int) -> list[Waiting] | None:
+    """The earliest groups, until they have that many or more."""
+    chosen = []
+    for group in groups:
+        chosen.append(group)
+        if (sequences := sequences - group.sequences) <= 0:
+            return chosen
+    return None
+
+
+def cut(
+    groups: Iterable[Waiting],
+    size: int,
+    minimums: Mapping[int, int],
+    fit: Callable[[list[Waiting], int], list[Waiting] | None] = exact_fit,
+) -> list[Waiting] | None:
     """A batch from `groups`, which come oldest first.
 
     A source with a minimum supplies that many sequences before any other, as far as it has them.
@@ -47,7 +62,7 @@ def cut(groups: Iterable[Waiting], size: int, minimums: Mapping[int, int]) -> li
             others[group.sequences] += group.sequences
             rest.append(group)
     # By the share of its minimum that a source has so far, so that too many shrink alike.
-    batch = exact_fit([*sorted(reserved, key=reserved.__getitem__), *rest], size)
+    batch = fit([*sorted(reserved, key=reserved.__getitem__), *rest], size)
     owed = {source for source, minimum in minimums.items() if minimum}
     if batch is None or not owed <= supplied.keys():
         return None

@@ -7,7 +7,7 @@ protocol may have opened a new generation meanwhile.
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -17,7 +17,7 @@ import msgspec
 from isal import isal_zlib
 from msgspec import Struct, field
 
-from treadle.compat.atropos.batches import cut, exact_fit
+from treadle.compat.atropos.batches import at_least, cut, exact_fit
 from treadle.compat.atropos.wire import EnvRegistration, Invalid, Registration, check_group
 from treadle.core.http import Refusal
 from treadle.core.types import Skip, Version
@@ -61,7 +61,7 @@ class Hub:
         self._arrived = asyncio.Event()
         self._heard = dict.fromkeys(range(len(self._state().envs)), time.monotonic())
         self._sending: set[int] = set()
-        self._warned: set[str] = set()
+        self._warned: defaultdict[str, set[str]] = defaultdict(set)
 
     @property
     def registration(self) -> Registration | None:
@@ -86,15 +86,19 @@ class Hub:
                 state.registration, state.max_token_len = trainer, trainer.max_token_len
         elif changed := [key for key, value in vars(trainer).items() if vars(first)[key] != value]:
             self.warn(
+                "trainer",
                 f"a trainer is registered already, so the new {', '.join(changed)} will be "
-                "ignored; to start afresh, GET /reset_data and register again"
+                "ignored; to start afresh, GET /reset_data and register again",
             )
 
     def train_here(self, trainer: Registration) -> None:
         """Makes this process the trainer, which takes its groups straight from the ledger."""
         self._own_step = trainer.starting_step, 0
-        self._heard.clear()  # One that is loaded again gets its old name, and so its checkpoints.
+        self._heard.clear()
         with self._change() as state:
+            # All count as silent, however they left: the next gets the name and its checkpoints.
+            for env in state.envs:
+                env.connected = True
             state.registration, state.max_token_len = trainer, trainer.max_token_len
             state.started = True
 
@@ -123,6 +127,13 @@ class Hub:
             with self._change() as state:
                 state.envs.append(_Env(settings, self._name(settings, state), key))
         self._heard[env_id] = time.monotonic()
+        if trainer.save_checkpoint_interval == 1 and not key:  # treadle's library sends a key.
+            setting = "train.checkpoint_every" if self._own_step else "save_checkpoint_interval"
+            self.warn(
+                "checkpoints",
+                f"{setting} is 1, at which an environment on atroposlib never saves a checkpoint; "
+                "if it has state to keep, raise that or run it with `treadle atropos`",
+            )
         return {
             "status": "success",
             "env_id": env_id,
@@ -190,6 +201,23 @@ class Hub:
         finally:
             self._sending.remove(delivery.id)
 
+    def step_groups(self) -> list[int] | None:
+        """For the trainer in this process, which needs no exact size. None if too few wait."""
+        state = self._state()
+        assert state.registration is not None
+        size = state.registration.batch_size
+        chosen = cut(self._waiting(state), size, self._minimums(state), at_least)
+        return sorted(group.id for group in chosen) if chosen else None
+
+    def supplies(self) -> tuple[int, list[str]]:
+        """How many sequences wait, and the names of environments with a minimum that have none."""
+        state = self._state()
+        census = self._census(state)
+        owed = {env_id for env_id, minimum in self._minimums(state).items() if minimum}
+        absent = sorted(owed - {group.source for group, _ in census})
+        sequences = sum(group.sequences * number for group, number in census)
+        return sequences, [state.envs[env_id].name for env_id in absent]
+
     def wants_more(self) -> bool:
         """Whether a trainer has registered, and no choice of the waiting groups fills its batch."""
         state = self._state()
@@ -208,14 +236,14 @@ class Hub:
         state = self._state()
         settings = _find(state, env_id).settings
         self._heard[env_id] = time.monotonic()
-        live, minimums = self._live(state).values(), self._minimums(state)
+        live = self._live(state).values()
         sequences: Counter[int | None] = Counter()
         largest = 1
         for group, number in self._census(state):
             sequences[group.source] += group.sequences * number
             largest = max(largest, group.sequences)
         own = sequences.pop(env_id, 0)
-        reserved: dict[int | None, int] = dict(minimums.items())
+        reserved: dict[int | None, int] = dict(self._minimums(state).items())
         others = sum(
             max(0, total + -total % largest - reserved.get(source, 0))
             for source, total in sequences.items()
@@ -230,10 +258,10 @@ class Hub:
             "env_weight": max(MIN_WEIGHT, _demand(settings) / demand if demand > 0 else 0),
         }
 
-    def warn(self, message: str) -> None:
-        """Once for each message, and not for ever: clients repeat themselves."""
-        if message not in self._warned and len(self._warned) < MAX_WARNINGS:
-            self._warned.add(message)
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each message, and only so many on a topic: clients repeat themselves."""
+        if message not in (said := self._warned[topic]) and len(said) < MAX_WARNINGS:
+            said.add(message)
             log.warning("%s", message)
 
     def _name(self, settings: EnvRegistration, state: _State) -> str:
@@ -265,20 +293,28 @@ class Hub:
         held = self._queue.held(env_id)
         complete = exact_fit(held, whole) or []
         self._queue.release([group.id for group in complete])
-        return sum(group.sequences for group in held) - (whole if complete else 0)
+        left = sum(group.sequences for group in held) - (whole if complete else 0)
+        if left > whole and not complete:
+            self.warn(
+                "sizes",
+                f"{state.envs[env_id].name} has groups of {size} sequences that stay buffered, "
+                f"because none of its groups add up to its group_size, {whole}",
+            )
+        return left
 
     def _deliver(self, key: str | None) -> Delivery | None:
         state = self._state()
         assert state.registration is not None
+        size = state.registration.batch_size
         if not state.started:
             with self._change() as state:
                 state.started = True
-        size = self.info()["batch_size"]
         for odd in {group.sequences for group, _ in self._census(state) if size % group.sequences}:
             if odd < size:
-                self.warn(f"groups of {odd} sequences wait until others complete a batch of {size}")
+                fate = f"wait until others complete a batch of {size}"
+                self.warn("sizes", f"groups of {odd} sequences {fate}")
                 continue
-            self.warn(f"groups of {odd} sequences are skipped: a batch has only {size}")
+            self.warn("sizes", f"groups of {odd} sequences are skipped: a batch has only {size}")
             for group in [group for group in self._waiting(state) if group.sequences == odd]:
                 self.ledger.skip_group(group.id, Skip.TOO_LARGE)
         batch = cut(self._waiting(state), size, self._minimums(state))
