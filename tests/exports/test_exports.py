@@ -250,7 +250,8 @@ async def test_a_group_is_exported_as_an_atropos_trainer_takes_it(ledger, play, 
 @pytest.mark.parametrize(
     ("messages", "words"),
     [
-        (None, "without messages; use --rows text"),
+        (None, "lacks messages for each sequence; use --rows text"),
+        (chats(2), "lacks messages for each sequence"),
         ([[user("Q: A0")]], "have no reply; use --rows text"),
         ([[{"role": "judge", "content": "?"}]], "group 1: .*judge"),
     ],
@@ -259,6 +260,21 @@ def test_messages_that_are_no_conversation_name_the_way_out(ledger, exported, me
     post(ledger, [1], messages=messages)
     with pytest.raises(RunError, match=words):
         exported("sft")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tokens": [[5, 9999]]}, "group 1: id 9999 .* --tokenizer"),
+        ({"tokens": [[5, -1]]}, "id -1"),
+        ({"images": ["abc"]}, "have images"),
+    ],
+)
+def test_text_that_would_lose_part_of_a_sequence_is_refused(ledger, exported, tiny, fields, words):
+    group = {"tokens": [[5, 6]], "masks": [[-100, 6]], "scores": [1]} | fields
+    Hub(ledger).post([ScoredData(**group)])
+    with pytest.raises(RunError, match=words):
+        exported("sft", rows="text", tokenizer=str(tiny))
 
 
 @pytest.mark.parametrize(

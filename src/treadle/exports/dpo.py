@@ -38,7 +38,7 @@ def _pair(_: Export, better: Entry, worse: Entry) -> Line | None:
 
 
 def _texts(export: Export, better: Entry, worse: Entry) -> Line | None:
-    (prompt, pos), (other, neg) = (list(e.texts(export.codec.decode))[-1] for e in (better, worse))
+    (prompt, pos), (other, neg) = (list(e.texts(export.codec))[-1] for e in (better, worse))
     prefix = shared_start(prompt, other)
     pos, neg = pos[len(prefix) :], neg[len(prefix) :]
     return {"prefix": prefix, "pos": pos, "score": better.rank, "neg": neg} if pos != neg else None

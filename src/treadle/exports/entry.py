@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from treadle.core.errors import RequestError, RunError
 from treadle.core.messages import read_messages, to_wire
 from treadle.core.types import Message, Split, Tool, Trajectory, branches, trajectories
-from treadle.engines.base import Decode
 from treadle.gateway.tree import Tree
 from treadle.store.reader import Reader, StoredEpisode
+from treadle.store.scored import by_sequence, has_any
+from treadle.tokens.codec import ChatCodec
 
 
 class Chat(NamedTuple):
@@ -52,14 +53,17 @@ class Entry(ABC):
         """The same conversations, as they are printed."""
         return [with_parts(chat.messages) for chat in self.chats()]
 
-    def texts(self, decode: Decode) -> Iterator[tuple[str, str]]:
+    def has_images(self) -> bool:
+        return any(path.images for path in self.paths())
+
+    def texts(self, codec: ChatCodec) -> Iterator[tuple[str, str]]:
         """For each path, the text before its first trained token, and the whole."""
+        if self.has_images():
+            raise RunError("these episodes have images, which text loses; use --rows messages")
         for path in self.paths():
-            if path.images:
-                raise RunError("these episodes have images, which text loses; use --rows messages")
             prompt = path.tokens[: [*path.loss_mask, 1].index(1)]
-            whole = decode(path.tokens)
-            yield shared_start(decode(prompt), whole), whole
+            whole = codec.decode(path.tokens)
+            yield shared_start(codec.decode(prompt), whole), whole
 
 
 @dataclass
@@ -93,13 +97,27 @@ class Posted(Entry):
     path: Trajectory
     messages: list[Message]
     """As they were sent, in any shape."""
+    images: bool
+    """Whether its group has any."""
 
     def paths(self) -> list[Trajectory]:
         return [self.path]
 
+    def has_images(self) -> bool:
+        return self.images
+
+    def texts(self, codec: ChatCodec) -> Iterator[tuple[str, str]]:
+        known = range(len(codec.tokenizer))  # Any other id would be left out without a word.
+        if odd := [id_ for id_ in self.path.tokens if id_ not in known]:
+            raise RunError(
+                f"group {self.group}: id {odd[0]} is not in the vocabulary; "
+                "give --tokenizer the one that its environment used"
+            )
+        return super().texts(codec)
+
     def transcripts(self) -> list[list[Message]]:
         if not self.messages:
-            raise RunError(f"group {self.group} was posted without messages; use --rows text")
+            raise RunError(f"group {self.group} lacks messages for each sequence; use --rows text")
         return [self.messages]
 
     def chats(self) -> list[Chat]:
@@ -117,10 +135,11 @@ class Posted(Entry):
 
 def posted(run: Reader, group: int) -> list[Entry]:
     found = run.group(group)
-    chats = iter(found.extra.get("messages", ()))
+    chats = by_sequence(found.extra.get("messages"), len(found.members))
+    images = has_any(found.extra.get("images"))
     return [
-        Posted(n, None, None, group, "train", m.reward, m.score, m.trajectories[0], next(chats, []))
-        for n, m in enumerate(found.members)
+        Posted(n, None, None, group, "train", m.reward, m.score, m.trajectories[0], chat, images)
+        for n, (m, chat) in enumerate(zip(found.members, chats, strict=True))
     ]
 
 

@@ -9,7 +9,7 @@ from treadle.exports.entry import with_parts
 def lines(export: Export) -> Iterator[Line]:
     for entry in export.selection.entries():
         if export.options.rows == "text":
-            for prefix, whole in entry.texts(export.codec.decode):
+            for prefix, whole in entry.texts(export.codec):
                 yield {"prefix": prefix, "completion": whole[len(prefix) :], "score": entry.rank}
         elif export.options.rows == "messages":
             yield from ({"messages": chat, "score": entry.rank} for chat in entry.transcripts())

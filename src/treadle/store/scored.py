@@ -97,15 +97,26 @@ def from_group(group: Group, sessions: Iterable[list[Turn]]) -> ScoredData:
     )
 
 
+def by_sequence(values: list[list[T]] | None, size: int) -> list[list[T]]:
+    """All empty if any is left out, as Atropos's collector may: the rest cannot be placed."""
+    return values if values and len(values) == size else [[]] * size
+
+
+def has_any(field: Any) -> bool:
+    """Whether an optional field says anything. Collectors send `[]`, or one for each sequence."""
+    return any(field) if isinstance(field, list) else bool(field)
+
+
 def _trajectory(data: ScoredData, index: int, version: Version) -> Trajectory:
     tokens = data.tokens[index]
     # Nothing comes before the first token, so no model has predicted it.
     mask = [int(at > 0 and label != MASKED) for at, label in enumerate(data.masks[index])]
-    sent = _item(data.inference_logprobs, index) or []
+    sent = by_sequence(data.inference_logprobs, len(data.tokens))[index]
     logprobs = _fill(sent, mask, 0.0) if len(sent) == len(tokens) else None
     if logprobs and max(logprobs) > 0:  # A placeholder, where a sampler's number should be.
         logprobs = None
-    places = _item(data.overrides, index), data.generation_params, data.group_overrides
+    own = (data.overrides or [])[index : index + 1]
+    places = *own, data.generation_params, data.group_overrides
     named = (place.get("temperature") for place in places if place)
     temperature = next((value for value in named if isinstance(value, int | float)), 1.0)
     return Trajectory(tokens, mask, logprobs, [temperature] * len(tokens), version)
@@ -114,10 +125,6 @@ def _trajectory(data: ScoredData, index: int, version: Version) -> Trajectory:
 def _chats(turns: list[Turn]) -> Iterator[list[Message]]:
     for branch in branches(turns):
         yield list(to_wire(message for index in branch for message in turns[index].messages))
-
-
-def _item(values: list[T] | None, index: int) -> T | None:
-    return values[index] if values and index < len(values) else None
 
 
 def _fill(values: list[T], mask: list[int], filler: T) -> list[T]:

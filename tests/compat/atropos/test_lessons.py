@@ -75,6 +75,7 @@ def test_a_group_that_teaches_nothing_has_a_reason_and_a_cause(fields, reason, w
         ([1, 1, -0.1, -0.2], {}, True),
         ([1, 1, -0.1, -0.2], {"generation_params": {"temperature": 0.8}}, True),
         ([1, 1, -0.1, -0.2], {"generation_params": {"temperature": 0.3}}, False),
+        ([1, 1, -0.1, -0.2], {"generation_params": {"temperature": 10**400}}, False),
         ([1, 1, 1, 1], {}, False),
         ([1, 1, -0.5, -0.5], {}, False),
         ([0, 0, 0, 0], {}, False),
@@ -86,6 +87,11 @@ def test_only_logprobs_that_the_run_could_have_sampled_are_kept(sent, fields, ke
     [(path, _), _], _ = read(temperature=0.8, inference_logprobs=[sent] * 2, **fields)
     assert path.logprobs == ([0, 0, -0.1, -0.2] if kept else None)
     assert path.temperatures == [0.8] * 4
+
+
+def test_logprobs_for_only_some_sequences_are_given_to_none():
+    examples, _ = read(inference_logprobs=[[1, 1, -0.1, -0.2]])
+    assert [example.trajectory.logprobs for example in examples] == [None, None]
 
 
 @pytest.mark.parametrize(

@@ -273,5 +273,6 @@ class _Routes:
 
 def _refuse_unsupported(options: _Options) -> None:
     for name in _UNSUPPORTED:
-        if getattr(options, name):
+        value = getattr(options, name)
+        if value or (name == "prompt_logprobs" and value is not None):  # 0 asks for them too.
             raise RequestError(f"{name} is not supported")

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from treadle.core.types import EpisodeRecord, Group, Skip, Trajectory
+from treadle.store.scored import has_any
 from treadle.train.objective import Objective
 from treadle.train.packing import Example
 from treadle.train.source import Lesson
@@ -63,11 +64,10 @@ class Lessons:
 
     def _check(self, group: Group) -> None:
         extra, paths = group.extra, _paths(group)
-        if any(extra.get("distill_token_ids", ())) or any(extra.get("distill_logprobs", ())):
+        if has_any(extra.get("distill_token_ids")) or has_any(extra.get("distill_logprobs")):
             cause = "it has a teacher's logprobs (distill_logprobs), and treadle does not distil"
             raise _Unusable(Skip.UNSUPPORTED, cause)
-        images = extra.get("images")
-        if any(images) if isinstance(images, list) else images:
+        if has_any(extra.get("images")):
             cause = "it has images, and nothing says which of its ids stand for them"
             raise _Unusable(Skip.UNSUPPORTED, cause)
         for tokens in (path.tokens for path in paths):
@@ -105,8 +105,7 @@ class Lessons:
         return _trainable(examples) or Skip.NO_VARIANCE
 
     def _advantages(self, group: Group, places: list[int]) -> Sequence[float | list[float]] | Skip:
-        given = group.extra.get("advantages")
-        if not given or not any(given):
+        if not has_any(given := group.extra.get("advantages", [])):
             return self.objective.advantages([group.members[n].score for n in places])
         if list(map(len, given)) != [len(path.tokens) for path in _paths(group)]:
             raise _Unusable(Skip.UNSUPPORTED, "its advantages are not one for each token")
@@ -125,7 +124,7 @@ class Lessons:
             logprobs = None
             self._warn(
                 "temperature",
-                f"an environment says that it samples at temperature {other.pop():g}, but the run "
+                f"an environment says that it samples at temperature {other.pop()}, but the run "
                 f"samples and trains at sampling.temperature, {self.temperature:g}",
             )
         return _at(path, self.temperature, logprobs)
