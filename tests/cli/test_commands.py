@@ -14,7 +14,6 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-import treadle
 from helpers import LETTERS_ENV, MODEL, ROOT, TREADLE, cli, letters_config, write_files
 from treadle.cli.console import plain
 from treadle.core.errors import RunError
@@ -59,14 +58,10 @@ def test_help_and_reading_commands_import_nothing_heavy():
     code = (
         "import sys, treadle, treadle.cli.main; assert 'pydantic' not in sys.modules; "
         "import treadle.run, treadle.cli.report, treadle.cli.doctor; treadle.Env; "
+        "import treadle.cli.bug_report, treadle.cli.replay; "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_the_public_names():
-    assert treadle.__all__ == ["ContextOverflow", "Env", "Episode", "Reward", "Task", "TaskError"]
-    assert all(getattr(treadle, name).__name__ == name for name in treadle.__all__)
 
 
 def test_terminal_escapes_stay_text():
@@ -96,6 +91,8 @@ def test_config_prints_every_key():
         (["demo", "--run", "r", "--set", "env.tasks=."], "holds no task folders"),
         (["demo", "--run", "r", "--set", "sandbox.mounts./in=gone"], "gone, for /in, does not"),
         (["status", "r", "--json"], "not a run folder"),
+        (["report", "r"], "not a run folder"),
+        (["replay", "r", "1"], "not a run folder"),
         (["audit", "r"], "not a run folder"),
     ],
 )

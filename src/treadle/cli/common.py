@@ -1,16 +1,21 @@
 """What the commands have in common: options, reading a config, running a job, printing."""
 
+import json
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import redirect_stdout
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from treadle.core.errors import ConfigError
+
 if TYPE_CHECKING:
+    from treadle.cli.logfile import RunLog
     from treadle.config import Config
     from treadle.core.progress import Progress
 
@@ -22,6 +27,9 @@ RunOption = Annotated[Path, typer.Option("--run", metavar="DIR", help="The run f
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key.")
 ]
+StartOption = Annotated[
+    Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Weights to start from.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
@@ -29,6 +37,19 @@ def read_config(path: Path, overrides: list[str] | None) -> "Config":
     from treadle.compat.configs import load_any_config
 
     return load_any_config(path, overrides or ())
+
+
+def model_config(
+    model: str, overrides: list[str] | None, keys: Sequence[str], defaults: Sequence[str] = ()
+) -> "Config":
+    """For a command that takes a model in place of a file, and only `keys` and what is in them."""
+    from treadle.config import load_config
+
+    for override in overrides or ():
+        key = override.partition("=")[0].strip()
+        if not any(fnmatchcase(key, known) or key.startswith(f"{known}.") for known in keys):
+            raise ConfigError(f"--set {override}: this command takes {', '.join(keys)}")
+    return load_config(None, [f"model={json.dumps(model)}", *defaults, *(overrides or ())])
 
 
 def present(value: T, render: Callable[[T], None], as_json: bool) -> None:
@@ -40,23 +61,31 @@ def present(value: T, render: Callable[[T], None], as_json: bool) -> None:
         render(value)
 
 
-def work(start: Callable[["Progress"], Coroutine[Any, Any, T]]) -> T:
-    """Runs a long job under the live display. Ctrl-C and SIGTERM both stop it cleanly."""
+def interruptible(job: Coroutine[Any, Any, T]) -> T:
+    """Runs it in an event loop. SIGTERM cancels it as Ctrl-C does, with `KeyboardInterrupt`."""
     import asyncio
 
-    from treadle.cli.live import live
-
-    async def job(progress: "Progress") -> T:
+    async def watched() -> T:
         task = asyncio.current_task()
         assert task is not None
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        return await start(progress)
+        return await job
+
+    try:
+        return asyncio.run(watched())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+def work(start: Callable[["Progress"], Coroutine[Any, Any, T]], log: "RunLog | None" = None) -> T:
+    """Runs a long job under the live display."""
+    from treadle.cli.live import live
 
     try:
         # What an environment prints must not end up among our results.
-        with live() as progress, redirect_stdout(sys.stderr):
-            return asyncio.run(job(progress))
-    except (KeyboardInterrupt, asyncio.CancelledError):
+        with live(log=log) as progress, redirect_stdout(sys.stderr):
+            return interruptible(start(progress))
+    except KeyboardInterrupt:
         command = shlex.join(sys.argv)
         print(f"Stopped. To resume, run the same command:\n  {command}", file=sys.stderr)
         raise typer.Exit(128 + signal.SIGINT) from None

@@ -13,3 +13,9 @@ err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr
 def plain(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keeps the start and the end."""
+    half, extra = limit // 2, len(text) - limit
+    return f"{text[:half]}\n[{extra} characters left out]\n{text[-half:]}" if extra > 0 else text

@@ -34,8 +34,12 @@ class Splits(StrEnum):
 
 def export(
     run: RunFolder,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TOKENS,
-    split: Annotated[Splits, typer.Option(case_sensitive=False)] = Splits.TRAIN,
+    form: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="What a line holds.")
+    ] = Format.TOKENS,
+    split: Annotated[
+        Splits, typer.Option(case_sensitive=False, help="Of which tasks.")
+    ] = Splits.TRAIN,
     min_reward: Annotated[
         float | None, typer.Option(metavar="X", help="Leave out episodes with less, or with none.")
     ] = None,

@@ -4,32 +4,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from treadle.cli.common import Json, present
+
 if TYPE_CHECKING:
-    from treadle.sandbox.images.store import Entry
+    from treadle.sandbox.images.store import Entry, Pruned
 
 images = typer.Typer(rich_markup_mode=None)
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 _DAY = 24 * 3600
 
 
 @images.callback(invoke_without_command=True)
 def show(context: typer.Context, as_json: Json = False) -> None:
     """List the images that have been built, for every kind of sandbox."""
-    from treadle.cli.console import out
     from treadle.sandbox.images import store
 
     context.obj = as_json  # The option means the same before a subcommand as after it.
-    if context.invoked_subcommand:
-        return
-    entries = store.entries()
-    if as_json:
-        _print_json(entries)
-    elif entries:
-        _print_table(entries)
-        out.print("A size includes the layers that the image shares with others.")
-    else:
-        out.print("No images have been built.")
+    if not context.invoked_subcommand:
+        present(store.entries(), _print_entries, as_json)
 
 
 @images.command()
@@ -44,13 +36,25 @@ def prune(
     """Remove the images that no live run uses, and containers left by a crash."""
     import asyncio
 
-    from treadle.cli.console import out
     from treadle.sandbox.images import store
 
     pruned = asyncio.run(store.prune(unused_for * _DAY, dry_run))
-    if as_json or context.obj:
-        _print_json(pruned)
-        return
+    present(pruned, lambda pruned: _print_pruned(pruned, dry_run), as_json or context.obj)
+
+
+def _print_entries(entries: list["Entry"]) -> None:
+    from treadle.cli.console import out
+
+    if entries:
+        _print_table(entries)
+        out.print("A size includes the layers that the image shares with others.")
+    else:
+        out.print("No images have been built.")
+
+
+def _print_pruned(pruned: "Pruned", dry_run: bool) -> None:
+    from treadle.cli.console import out
+
     if pruned.removed:
         _print_table(pruned.removed)
     out.print(f"Images {'that would be ' * dry_run}removed: {len(pruned.removed)}")
@@ -58,12 +62,6 @@ def prune(
         out.print(f"Images kept for live runs: {len(pruned.in_use)}")
     if pruned.containers:
         out.print(f"Containers of crashed runs removed: {pruned.containers}")
-
-
-def _print_json(value: object) -> None:
-    import msgspec
-
-    typer.echo(msgspec.json.encode(value))
 
 
 def _print_table(entries: list["Entry"]) -> None:

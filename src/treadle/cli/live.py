@@ -2,8 +2,10 @@
 
 import logging
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 
@@ -12,9 +14,13 @@ from treadle.cli.report import held_out_line, step_line
 from treadle.core.progress import Progress
 from treadle.core.types import Evaluation, Step
 
+if TYPE_CHECKING:
+    from treadle.cli.logfile import RunLog
+
 
 class _Display(Progress):
-    def __init__(self) -> None:
+    def __init__(self, log: "RunLog | None") -> None:
+        self._log = log
         self.bar = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn("{task.description}", markup=False),
@@ -31,15 +37,22 @@ class _Display(Progress):
     def begin(self, activity: str, total: int | None = None) -> None:
         self.bar.remove_task(self._task)
         self._task = self.bar.add_task(activity, total=total)
+        if self._log:
+            self._log.catch_up()
 
     def advance(self) -> None:
         self.bar.advance(self._task)
 
     def stepped(self, step: Step) -> None:
-        err.print(step_line(step.number, step.metrics))
+        self._say(step_line(step.number, step.metrics))
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        err.print(held_out_line(evaluation), style="bold")
+        self._say(held_out_line(evaluation), "bold")
+
+    def _say(self, line: str, style: str | None = None) -> None:
+        err.print(line, style=style)
+        if self._log:
+            self._log.note(line)
 
 
 class _Notices(logging.Handler):
@@ -49,15 +62,23 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
-def live(bar: bool = True) -> Iterator[Progress]:
+def live(bar: bool = True, log: "RunLog | None" = None) -> Iterator[Progress]:
     # The libraries' own bars would tear ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logger, handler, display = logging.getLogger("treadle"), _Notices(), _Display()
+    logger, display = logging.getLogger("treadle"), _Display(log)
+    handlers: list[logging.Handler] = [_Notices(), *([log] if log else [])]
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
+    for handler in handlers:
+        logger.addHandler(handler)
     try:
         with display.bar if bar and err.is_terminal else nullcontext():
             yield display
+    except Exception:
+        if log:
+            log.note(traceback.format_exc().rstrip(), logging.ERROR)
+        raise
     finally:
-        logger.removeHandler(handler)
+        for handler in handlers:
+            logger.removeHandler(handler)
+            handler.close()

@@ -14,6 +14,7 @@ from treadle.cli.common import (
     Overrides,
     RunFolder,
     RunOption,
+    interruptible,
     present,
     read_config,
     work,
@@ -58,9 +59,11 @@ def rollout(
 ) -> None:
     """Collect groups of episodes without learning."""
     from treadle import run as runs
+    from treadle.cli.logfile import RunLog
 
     loaded = read_config(config, overrides)
-    work(lambda progress: runs.rollout(loaded, run, groups, progress))
+    log = RunLog(run, "rollout", loaded)
+    work(lambda progress: runs.rollout(loaded, run, groups, progress), log)
     status(run)
 
 
@@ -77,9 +80,11 @@ def evaluate(
     """Measure the pass rate on the held-out tasks."""
     from treadle import run as runs
     from treadle.cli import report
+    from treadle.cli.logfile import RunLog
 
     loaded = read_config(config, overrides)
-    result = work(lambda progress: runs.evaluate(loaded, run, checkpoint, progress))
+    log = RunLog(run, "eval", loaded)
+    result = work(lambda progress: runs.evaluate(loaded, run, checkpoint, progress), log)
     present(result, report.evaluation, as_json)
 
 
@@ -152,6 +157,41 @@ def audit(run: RunFolder, as_json: Json = False) -> None:
 
 app.command()(export)
 app.command()(view)
+
+
+@app.command()
+def replay(
+    run: RunFolder,
+    episode: Annotated[str, typer.Argument(metavar="EPISODE", help="Its id, or its session.")],
+    shell: Annotated[
+        bool, typer.Option("--shell", help="Then take commands in its sandbox.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Run an episode again with its stored replies, and show what differs. Exits 1 if any does."""
+    from treadle.cli.live import live
+    from treadle.cli.replay import play
+
+    with live(bar=False) as progress:
+        same = interruptible(play(run, episode, overrides or (), shell, progress))
+    raise typer.Exit(0 if same else 1)
+
+
+@app.command("report")
+def bug_report(
+    run: RunFolder,
+    episode: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="EPISODE", help="Its id, or its session. By default, the last that failed."
+        ),
+    ] = None,
+) -> None:
+    """Print a bug report in Markdown, with secrets removed."""
+    from treadle.cli.bug_report import compose
+
+    sys.stdout.buffer.write(compose(run, episode).encode())
+    print("Read it before you share it: a secret of an unusual form may remain.", file=sys.stderr)
 
 
 @app.command()

@@ -28,6 +28,7 @@ def serve(
 ) -> None:
     """Serve an Atropos trainer or slime, and print the URL when ready."""
     from treadle.cli.live import live
+    from treadle.cli.logfile import RunLog
     from treadle.compat.serve import open_server
     from treadle.core.http import TOKEN_VARIABLE, listen, url_of
 
@@ -35,7 +36,7 @@ def serve(
         out = sys.stdout
         with (
             listen(host, port, os.environ.get(TOKEN_VARIABLE)) as listener,
-            live(bar=False) as progress,
+            live(False, RunLog(run, "serve", None)) as progress,
             redirect_stdout(sys.stderr),  # What an environment prints is not our result.
         ):
             opening = open_server(run, listener, config, overrides or (), os.environ, progress)

@@ -1,11 +1,12 @@
 """What the commands that serve have in common."""
 
-import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
+
+from treadle.cli.common import interruptible
 
 Model = Annotated[str, typer.Option(metavar="ID", help="A Hugging Face name, or a folder.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")]
@@ -14,17 +15,10 @@ Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback nee
 
 def until_stopped(server: Coroutine[Any, Any, None]) -> None:
     """Ctrl-C and SIGTERM are how a server is meant to end, so neither is an error."""
-    import asyncio
     import resource
-
-    async def serve() -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        await server
 
     # Each connection is an open file, and the usual limit of 1,024 is soon reached.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(serve())
+    with suppress(KeyboardInterrupt):
+        interruptible(server)

@@ -9,7 +9,7 @@ from treadle.cli.serving import Port, until_stopped
 
 
 def view(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="Run folders.")],
     port: Port = 8090,
     tokenizer: Annotated[
         str | None,

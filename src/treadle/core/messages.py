@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from treadle.core.errors import RequestError
+from treadle.core.hashing import digest
 from treadle.core.images import read_url
 from treadle.core.types import Message, Tool, ToolCall
 
@@ -175,6 +176,14 @@ def urls_in(messages: Iterable[Message]) -> list[str]:
 
 def calls_in(message: Message) -> list[ToolCall]:
     return [ToolCall(**call["function"], id=call["id"]) for call in message.get("tool_calls", ())]
+
+
+def as_text(message: Message) -> str:
+    """For a person to read."""
+    images = (f"[image {digest(url)[:8]}]" for url in urls_in([message]))
+    calls = (f"{call.name} {dump(call.arguments)}" for call in calls_in(message))
+    parts = [message.get("reasoning_content"), *images, message["content"], *calls]
+    return "\n".join([f"[{message['role']}]", *filter(None, parts)])
 
 
 def to_wire(messages: Iterable[Message]) -> Iterator[Message]:

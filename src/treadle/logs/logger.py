@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError, describe
-from treadle.core.messages import calls_in, dump
+from treadle.core.messages import as_text
 from treadle.core.progress import Progress
 from treadle.core.types import EpisodeRecord, Evaluation, Step
 from treadle.gateway.tree import Tree
@@ -114,11 +114,7 @@ class Logger(Progress):
                 dashboard.write(step, values, rollouts)
 
     def _rollout(self, task: str, record: EpisodeRecord) -> Rollout:
-        lines = []
-        for message in Tree(record.turns).conversation(len(record.turns) - 1):
-            calls = (f"{call.name} {dump(call.arguments)}" for call in calls_in(message))
-            parts = [message.get("reasoning_content"), message["content"], *calls]
-            lines += [f"[{message['role']}]", *filter(None, parts)]
+        lines = map(as_text, Tree(record.turns).conversation(len(record.turns) - 1))
         text, half = "\n".join(lines).encode(errors="replace").decode(), MAX_ROLLOUT // 2
         for secret in self._subject.secrets:
             text = text.replace(secret, "[secret]")

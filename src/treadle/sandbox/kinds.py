@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import get_args
 
@@ -24,6 +25,10 @@ from treadle.sandbox.sharing import Once
 log = logging.getLogger(__name__)
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_Opening = AbstractAsyncContextManager[Sandbox]
+keeper: ContextVar[Callable[[_Opening], _Opening]] = ContextVar("keeper", default=lambda same: same)
+"""Decides when a sandbox closes. A replay sets it, to keep one open for a person."""
 
 _fastest: Once[Kind] = Once()
 
@@ -78,7 +83,7 @@ async def open_sandbox(
         holder = await BubblewrapHolder.start(image, settings, tools or {})
     else:
         raise SandboxError("the image was prepared for a container, not for bubblewrap")
-    async with sandbox_in(holder, image, settings) as sandbox:
+    async with keeper.get()(sandbox_in(holder, image, settings)) as sandbox:
         yield sandbox
 
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import RunError
+from treadle.core.files import storable
 from treadle.core.images import join_url
 from treadle.core.types import (
     EpisodeRecord,
@@ -259,6 +260,19 @@ class Reader:
             "e.generation = :generation AND (e.state = 'scored' OR e.group_id IS NULL) "
             "ORDER BY e.id"
         )
+
+    def find_episode(self, name: str) -> StoredEpisode:
+        """By its id, or else by its session."""
+        for column in ("id", "session"):
+            where = f"e.generation = :generation AND e.{column} = :name"
+            for episode in self._episodes(where, name=storable(name)):
+                return episode
+        raise RunError(f"{self.folder} has no episode {name}; `treadle view` shows their ids")
+
+    def last_episode(self) -> StoredEpisode | None:
+        """The newest that failed for a cause of its own, or else the newest that has ended."""
+        order = "coalesce(e.failure, 'interrupted') = 'interrupted', e.state = 'running', e.id DESC"
+        return next(self._episodes(f"e.generation = :generation ORDER BY {order} LIMIT 1"), None)
 
     def has_sessions(self) -> bool:
         """Whether the stand-alone gateway has stored a turn here."""
