@@ -191,6 +191,25 @@ async def test_waiting_is_said_aloud_and_has_an_end(train, port, monkeypatch, ca
     assert f"rollout_server_url http://127.0.0.1:{port}" in caplog.text
 
 
+async def test_a_step_waits_for_a_minimum_and_takes_it_first(
+    serving, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(training, "NOTICE_SECONDS", 0.1)
+    wish = {"max_token_length": 9, "desired_name": "rare", "weight": 1, "group_size": 4}
+    async with serving("train.steps=1") as (poster, task):
+        env = await poster.call("/register-env", wish | {"min_batch_allocation": 0.5})
+        good = await poster.sample()
+        await poster.post(good, good, good)
+        while "needs a group from rare_0" not in caplog.text:
+            assert not task.done()
+            await asyncio.sleep(0.01)
+        await poster.post(good | {"env_id": env["env_id"]})
+        await task
+    with read_run(tmp_path / "run") as reader:
+        trained = reader.query("SELECT id FROM groups WHERE state = 'trained' ORDER BY id")
+        assert [id_ for [id_] in trained] == [1, 4]
+
+
 async def test_a_resumed_run_learns_from_what_was_acknowledged(serving):
     async with serving("train.steps=1") as (poster, task):
         await poster.post(await poster.sample())
