@@ -159,6 +159,16 @@ async def test_a_second_completion_keeps_the_first_trained(speaker, letters):
     assert trained(letters, node) == "abgh<|im_end|>"
 
 
+async def test_the_same_prompt_after_an_empty_reply_is_a_new_sample(speaker, letters):
+    model = await speaker([[END], "two"])
+    async with ServerManager([model.config]).managed_server(letters.tokenizer) as managed:
+        for _ in range(2):
+            await managed.chat_completion(**ASK)
+        nodes = managed.get_state()["nodes"]
+    assert [trained(letters, node) for node in nodes] == ["<|im_end|>", "two<|im_end|>"]
+    assert model.requests[0].prompt_ids == model.requests[1].prompt_ids
+
+
 async def test_reasoning_and_tool_calls_come_back_as_they_were_sampled(speaker, letters):
     forgetful = byte_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
     call = '<think>So.</think><tool_call>{"name":"terminal","arguments":{"c":"ls"}}</tool_call>'

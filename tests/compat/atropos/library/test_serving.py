@@ -202,11 +202,10 @@ async def test_a_jump_over_an_interval_still_checkpoints_and_evaluates(server, s
     await asyncio.wait([task])
 
     # Between two checkpoints, it takes the earlier.
-    saved.parent.rename(saved.parent.with_name("counting_1"))
     server.at_step(3)
     again, _ = start()
     await until(lambda: again.status_dict)
-    assert (again.wandb_prepend, again.taken) == ("counting_1", 6)
+    assert (again.wandb_prepend, again.taken) == ("counting_0", 6)
 
 
 async def test_an_error_or_a_timeout_loses_only_its_item(server, start, until, caplog):
@@ -268,6 +267,7 @@ async def test_the_default_collector_keeps_logprobs_and_a_teachers_fields(server
             member = {"tokens": [7] * 900, "masks": [7] * 900, "scores": self.taken}
             member |= {"inference_logprobs": [-0.5], "distill_token_ids": [[3]]}
             member |= {"distill_logprobs": [[-1.0]], "overrides": self.taken == 2 and {"sft": 1}}
+            member["ref_logprobs"] = [-2.0] if self.taken == 2 else None
             return (member if item else None), ["later"]
 
     env = make(Single)
@@ -276,6 +276,7 @@ async def test_the_default_collector_keeps_logprobs_and_a_teachers_fields(server
     [data] = server.posted()
     assert (data.inference_logprobs, data.distill_token_ids) == ([[-0.5]] * 2, [[[3]]] * 2)
     assert (data.distill_logprobs, data.overrides) == ([[[-1.0]]] * 2, [{}, {"sft": 1}])
+    assert (data.ref_logprobs, data.advantages) == ([[], [-2.0]], [])
     assert await env.collect_trajectories(0) == (None, backlog) == (None, ["later"] * 2)
 
 

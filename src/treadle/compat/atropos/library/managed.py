@@ -121,7 +121,7 @@ class ManagedServer:
         self, prompt: str, options: dict[str, Any], keep_tags: bool = False
     ) -> list[tuple[str, str]]:
         """Makes a node for each choice, and returns their texts and finish reasons."""
-        begun = [node for node in self.current_nodes if prompt.startswith(node.full_text)]
+        begun = [node for node in self.current_nodes if self._continues(node, prompt)]
         parent = max(begun, key=lambda node: len(node.full_text), default=None)
         added = self._bridge(parent, prompt) if parent else encode_prompt(self.tokenizer, prompt)
         stem = parent or SequenceNode(full_text="", tokens=[], masked_tokens=[], logprobs=[])
@@ -149,6 +149,11 @@ class ManagedServer:
                 self.current_nodes[index] = nodes.pop(0)
         self.current_nodes += nodes
         return said
+
+    def _continues(self, node: SequenceNode, prompt: str) -> bool:
+        """After an empty reply a node's text is its prompt, and the same again is a new sample."""
+        ended = prompt == node.full_text and self._closer(node.tokens)
+        return prompt.startswith(node.full_text) and not ended
 
     def _bridge(self, parent: SequenceNode, prompt: str) -> list[int]:
         """The end token that was sampled is not in the node's text, but the template repeats it."""

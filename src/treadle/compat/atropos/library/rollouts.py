@@ -88,11 +88,11 @@ class Rollouts(ABC):
         members = [member for member, _ in results]
         if None in members:
             return None, backlog
-        given = {
-            key: [member[key] for member in members if member.get(key) is not None]
-            for key in _ALWAYS + _IF_GIVEN
-        }
-        group: Group = {key: values for key, values in given.items() if values or key in _ALWAYS}
+        group: Group = {key: [] for key in _ALWAYS}
+        for key in _ALWAYS + _IF_GIVEN:
+            values = [member.get(key) for member in members]
+            if any(value is not None for value in values):  # Each keeps its sequence's place.
+                group[key] = [[] if value is None else value for value in values]
         overrides = [member.get("overrides") or {} for member in members]
         group["overrides"] = overrides if any(overrides) else []
         shared = (member.get("group_overrides") or {} for member in members)
