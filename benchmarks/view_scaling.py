@@ -138,20 +138,21 @@ def write(folder, episodes):
         ledger.finish()
 
 
-def open_view(browser, url):
-    with browser.new_page() as page:
-        page.goto(url, wait_until="domcontentloaded")
-        whole, data, shown = page.evaluate(OPENED)
+def open_view(page, url):
+    """In a tab that is already open, since starting one would pad both runs' times."""
+    page.goto("about:blank")
+    page.goto(url, wait_until="domcontentloaded")
+    whole, data, shown = page.evaluate(OPENED)
     assert shown, f"{url} shows an error"
     return whole, data
 
 
-def compare(browser, urls):
+def compare(page, urls):
     worst = 0
     print(f"{'':22}{'open in the browser':>28}{'its data from the server':>30}")
     for name, view in VIEWS.items():
         # By turns, so that other work on the machine slows both alike.
-        times = [[open_view(browser, f"{url}/#/{view}") for url in urls] for _ in range(REPEATS)]
+        times = [[open_view(page, f"{url}/#/{view}") for url in urls] for _ in range(REPEATS)]
         line = f"{name:22}"
         for part in (0, 1):
             small, large = (median(pair[run][part] for pair in times) for run in (0, 1))
@@ -173,7 +174,8 @@ def main(folder, small):
             servers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            worst = compare(browser, [server.stdout.readline().strip() for server in servers])
+            urls = [server.stdout.readline().strip() for server in servers]
+            worst = compare(browser.new_page(), urls)
     finally:
         for server in servers:
             server.terminate()

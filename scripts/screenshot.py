@@ -25,12 +25,12 @@ with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(
-                viewport={"width": 1360, "height": 1010},
+                viewport={"width": 1360, "height": 800},
                 device_scale_factor=1.5,
                 color_scheme="dark" if options.dark else "light",
             )
             page.goto(f"{url}/#/{options.view}")
             page.wait_for_selector("main[aria-busy=false]")
-            page.screenshot(path=options.picture)
+            page.screenshot(path=options.picture, full_page=True)
     finally:
         server.terminate()

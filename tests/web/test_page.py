@@ -29,7 +29,7 @@ SPELLED = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>\\x1b[31m\
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    path = shutil.which("chromium") or pytest.fail("there is no chromium; `make test` installs it")
+    path = shutil.which("chromium")  # Or else Playwright's own. `make test` installs one.
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(executable_path=path)
 
@@ -73,7 +73,7 @@ async def test_the_overview_shows_the_ledger_and_leads_to_it(view, runs, tiny):
     status, page = read_status(runs["trained"]), await view(runs["trained"])
     await arrive(page, tiny.name)
     await expect(page.locator("#run")).to_have_text("<u>é trained")
-    await expect(page.locator(".chart .line")).to_have_count(6)
+    await expect(page.locator(".chart .line")).to_have_count(7)
     await expect(page.locator(".finding h2")).to_have_count(len(status.findings))
     await expect(page.locator(".finding").first).to_contain_text(SPELLED)
     await expect(page.locator(".share", has_text="gradient")).to_be_visible()
@@ -83,7 +83,7 @@ async def test_the_overview_shows_the_ledger_and_leads_to_it(view, runs, tiny):
     await page.get_by_role("img", name="Reward").focus()
     await press(page, "ArrowLeft")
     reward = float(f"{status.steps[-2].metrics['reward']:.3g}")
-    await expect(page.locator(".tip:visible")).to_have_text(f"step 5{reward}")
+    await expect(page.locator(".tip:visible")).to_contain_text(f"step 5<u>é trained {reward}")
     await press(page, "Enter")
     await arrive(page, "Groups")
     assert set(await page.locator("tbody td:nth-child(2)").all_inner_texts()) == {"4"}
@@ -189,7 +189,7 @@ async def test_posted_groups_are_shown_with_or_without_messages_and_a_tokenizer(
 
 async def test_every_kind_of_run_has_every_view(view, runs):
     page = await view(*runs.values(), at=f"overview?run={quote(runs['trained'].name)}")
-    lines = page.get_by_role("img", name="Reward").locator(".line")
+    lines = page.get_by_role("img", name="Reward").locator(".series:not(.dashed) .line")
     await expect(lines).to_have_count(2)
     await expect(page.locator(".settings tr", has_text="train.steps")).to_have_text("train.steps61")
     await page.get_by_role("link", name="seeing").click()

@@ -157,7 +157,7 @@ def _replies(run: Reader, episode: int, most: int) -> list[Said]:
         id=episode,
         most=most,
     )
-    return [Said(json.loads(messages)[-1], reason) for messages, reason in found]
+    return [Said(last, reason) for messages, reason in found for last in json.loads(messages)[-1:]]
 
 
 def _last_reply(run: Reader, episode: int) -> str:

@@ -8,7 +8,7 @@ import { clamp, ticks } from "../stats.js";
 const EDGE = { left: 46, right: 12, top: 8, bottom: 22 };
 
 /**
- * A series is `{name, colour, points}`, and a point `{x, y}`, with `low` and `high` if it has an
+ * A series is `{name, colour, points, dashed}`, and a point `{x, y}`, with `low` and `high` if it has an
  * interval and `trend` if the line should follow that. `open(series, x)` is a point's link.
  */
 export function chart(title, series, options) {
@@ -52,14 +52,14 @@ function draw(box, series, options) {
   read(box, { rule, tip, x }, series, options);
 }
 
-function curve({ colour, points }, x, y) {
+function curve({ colour, points, dashed }, x, y) {
   const path = (some, key) =>
     some.map((p) => `${x(p.x).toFixed(1)},${y(p[key]).toFixed(1)}`).join(" ");
   const smoothed = "trend" in points[0];
   const dots = x(points.at(-1).x) - x(points[0].x) >= 5 * (points.length - 1);
   const band = "low" in points[0] && `${path(points, "high")} ${path(points.toReversed(), "low")}`;
   return svg(
-    `g.series.${smoothed ? "smoothed" : ""}`,
+    `g.series.${smoothed ? "smoothed" : dashed ? "dashed" : ""}`,
     { style: { color: colour } },
     band && svg("polygon.band", { points: band }),
     smoothed && !dots && svg("polyline.raw", { points: path(points, "y") }),
@@ -106,7 +106,8 @@ function read(box, { rule, tip, x }, series, { axis, format = number, open }) {
 
   function go() {
     const owner = series.find(({ points }) => points.some((p) => p.x === places[index]));
-    if (open) location.hash = open(owner, places[index]);
+    const href = open && open(owner, places[index]);
+    if (href) location.hash = href;
   }
 
   const walk = arrows((by) => point(index + by));

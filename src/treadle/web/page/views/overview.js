@@ -1,14 +1,14 @@
 // How the run is going: what is wrong, its curves, its time, and its ledger.
 
-import { fill, h } from "../dom.js";
+import { h } from "../dom.js";
 import { count, number, percent } from "../format.js";
-import { chart } from "../parts/chart.js";
-import { badge, card } from "../parts/marks.js";
-import { ask, changed, link, remember } from "../route.js";
-import { mean, smooth } from "../stats.js";
-import { episodeLedger, groupLedger, stepSeconds, timeSpent } from "./accounts.js";
+import { badge } from "../parts/marks.js";
+import { ask, changed, link } from "../route.js";
+import { mean } from "../stats.js";
+import { episodeLedger, groupLedger, timeSpent } from "./accounts.js";
+import { curves, points } from "./curves.js";
 
-const COLOURS = 6;
+const PALETTE = 6;
 // Where to look for each kind of finding.
 const EVIDENCE = {
   failures: ["episodes", { outcome: "failed" }],
@@ -21,7 +21,7 @@ const EVIDENCE = {
 
 export async function overview(query, runs) {
   const hidden = (query.hide ?? "").split("\n");
-  const colour = (name) => `var(--run-${runs.findIndex((run) => run.name === name) % COLOURS})`;
+  const colour = (name) => hue(runs.findIndex((run) => run.name === name));
   const load = async (name) => ({
     name,
     colour: colour(name),
@@ -58,6 +58,11 @@ export async function overview(query, runs) {
     h("div.row", timeSpent(run), episodeLedger(run), groupLedger(run)),
     settings(shown),
   ];
+}
+
+/** Past the palette, each is a golden angle from the last. */
+function hue(n) {
+  return n < PALETTE ? `var(--run-${n})` : `oklch(0.66 0.13 ${100 + (n - PALETTE) * 137.5})`;
 }
 
 function toggle(name, colour, shown, hidden) {
@@ -132,87 +137,6 @@ function tiles(run) {
   );
 }
 
-function curves(shown, query) {
-  const { axis } = shown[0].curves;
-  const span = Math.max(1, ...shown.map((run) => run.curves.length));
-  const series = (of) =>
-    shown.map((run) => ({ name: run.name, colour: run.colour, points: of(run) }));
-  const plot = (title, metric, options) =>
-    chart(
-      title,
-      series((run) => smooth(points(run, metric))),
-      { axis, span, ...options },
-    );
-  // A step learns from episodes of the weights before it.
-  const open =
-    axis === "step" &&
-    (({ name }, x) => link("groups", { run: name, split: "train", step: x - 1 }));
-  const reward = plot("Reward", (m) => m.reward, { range: [0], open });
-  const rates = ({ evals }) =>
-    evals.map((e) => ({ x: e.step, y: e.pass_rate, low: e.interval[0], high: e.interval[1] }));
-  const heldOut = chart("Held-out pass rate", series(rates), {
-    axis: "step",
-    span: axis === "step" ? span : 1,
-    range: [0, 1],
-    format: percent,
-    open: ({ name }, step) => link("groups", { run: name, split: "eval", step }),
-    empty: "No evaluation yet.",
-  });
-  const own = axis === "step" || shown[0].evals.length > 0;
-  return [
-    h(
-      "div.row.large",
-      card("Reward", `by ${axis}, with a running mean and its 95% interval`, reward),
-      own
-        ? card("Held-out pass rate", "by step, with 95% intervals", heldOut)
-        : card(
-            "Pass rate",
-            `by ${axis}`,
-            plot("Pass rate", (m) => m.pass_rate, { range: [0, 1], format: percent }),
-          ),
-    ),
-    axis === "step" &&
-      h(
-        "div.row.small",
-        card(
-          "Loss",
-          null,
-          plot("Loss", (m) => m.loss),
-        ),
-        card(
-          "Entropy",
-          "nats a token",
-          plot("Entropy", (m) => m.entropy, { range: [0] }),
-        ),
-        card(
-          "Throughput",
-          "sampled tokens a second",
-          plot("Throughput", throughput, { range: [0] }),
-        ),
-        anyMetric(shown[0], query.metric ?? "logprob_gap", plot),
-      ),
-  ];
-}
-
-function anyMetric(run, chosen, plot) {
-  const names = [...new Set(Object.values(run.curves.points).flatMap(Object.keys))].sort();
-  const holder = h("div");
-  const draw = (name) =>
-    fill(
-      holder,
-      plot("Chosen metric", (m) => m[name]),
-    );
-  const onchange = ({ target }) => {
-    remember({ metric: target.value });
-    draw(target.value);
-  };
-  const options = names.map((name) =>
-    h("option", { value: name, selected: name === chosen }, name),
-  );
-  const picker = h("select", { id: "metric", "aria-label": "Metric", onchange }, options);
-  return card(picker, null, draw(picker.value));
-}
-
 function settings(shown) {
   const all = [...new Set(shown.flatMap((run) => Object.keys(run.settings)))];
   const differs = (key) => shown.some((run) => run.settings[key] !== shown[0].settings[key]);
@@ -238,16 +162,4 @@ function settings(shown) {
     title,
     h("table", head, keys.map(row)),
   );
-}
-
-function throughput(metrics) {
-  return (metrics["episode/sampled_tokens"] * metrics.episodes) / stepSeconds(metrics);
-}
-
-function points(run, metric) {
-  const all = Object.entries(run.curves.points).map(([x, metrics]) => ({
-    x: Number(x),
-    y: metric(metrics),
-  }));
-  return all.filter(({ y }) => Number.isFinite(y));
 }
