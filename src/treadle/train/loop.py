@@ -177,7 +177,8 @@ class Loop:
     async def _learn(self, batch: _Batch, rollout_seconds: float) -> Step:
         metrics = batch.metrics() | {"time/rollout": rollout_seconds}
         metrics |= await self.trainer.step(batch.examples)
-        chain = fingerprint(self.last.fingerprint if self.last else "", batch.groups)
+        in_order = sorted(batch.groups, key=lambda group: group.id)  # As the audit reads them.
+        chain = fingerprint(self.last.fingerprint if self.last else "", in_order)
         bound = self.settings.max_staleness
         step = self.last = self.ledger.add_step(self.last, batch.ids, chain, metrics, bound)
         started = time.monotonic()

@@ -6,7 +6,9 @@ slow group delays a step only when it would otherwise be lost: to drop those wou
 from its quickest episodes alone. Only a straggler, far slower than its like, is not waited for.
 """
 
+import math
 from collections import defaultdict, deque
+from collections.abc import Collection
 from statistics import fmean
 from typing import NamedTuple
 
@@ -57,7 +59,7 @@ class Pacer:
         # With a whole step's groups waiting, the trainer is the slower, and more would only age.
         if ready >= self._places(self.wanted, 1):
             return False
-        return ready + len(self._awaited(now)) + 1 <= self._places(self.wanted, ahead)
+        return ahead >= 0 and ready + len(self._awaited(now)) + 1 <= self._places(self.wanted, ahead)
 
     def take(self, now: float) -> int | None:
         """The oldest ready group, unless the step must wait. One that is stale takes no place."""
@@ -77,8 +79,12 @@ class Pacer:
         return self._settings.max_staleness - (self.step - sampled_at)
 
     def _places(self, wanted: int, steps: int) -> float:
-        """How many groups it will take to fill `wanted` places, and then `steps` whole steps."""
-        return (wanted + steps * self._settings.groups_per_step) * fmean(self._costs or [1])
+        """How many groups it should take to fill `wanted` places, and then `steps` whole steps.
+
+        A standard deviation fewer than the mean, since one too many is one thrown away.
+        """
+        places, cost = wanted + steps * self._settings.groups_per_step, fmean(self._costs or [1])
+        return max(places, places * cost - math.sqrt(places * cost * (cost - 1)))
 
     def _awaited(self, now: float) -> list[int]:
         """The slack of each open group that is neither a straggler nor lost already."""
@@ -87,8 +93,15 @@ class Pacer:
             ages[part].append((now - since, self._slack(sampled_at)))
         found = []
         for part, groups in ages.items():
-            # Those still running count too, or at first only the quickest would be known.
-            seconds = sorted([*self._seconds[part], *(age for age, _ in groups)])
-            patience = _STRAGGLER * seconds[(len(seconds) - 1) * 9 // 10]
+            patience = _patience(self._seconds[part], [age for age, _ in groups])
             found += [slack for age, slack in groups if age <= patience and slack >= 0]
         return found
+
+
+def _patience(ended: Collection[float], running: Collection[float]) -> float:
+    """The seconds after which a group is a straggler."""
+    if len(ended) < 3:
+        return math.inf
+    # Those still running can only raise it. At first, the quickest alone have ended.
+    samples = sorted(ended), sorted([*ended, *running])
+    return _STRAGGLER * max(seconds[(len(seconds) - 1) * 9 // 10] for seconds in samples)
