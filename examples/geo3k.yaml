@@ -17,7 +17,7 @@ sampling:
   max_tokens: 16
 
 train:
-  steps: 8
+  steps: 10
   group_size: 8
   groups_per_step: 4
   learning_rate: 1.0e-3
