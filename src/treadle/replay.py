@@ -4,7 +4,7 @@ So every agent and environment can be replayed, and what they show the model can
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from treadle.core.messages import as_text, calls_in
 from treadle.core.progress import Progress
 from treadle.core.types import EpisodeRecord, Reply, Task
 from treadle.envs.loading import load_env, usable_tasks
+from treadle.envs.mix import Mix
 from treadle.gateway.call import Answer, Call, Sampling
 from treadle.gateway.tree import Tree, same_message
 from treadle.rollout.runner import Here
@@ -67,9 +68,12 @@ async def open_replay(
         raise RunError(f"episode {name} has not ended")
     config = build_config(data, None, parse_overrides(overrides))
     env = load_env(config.env, config.agent, config.sandbox, config.seed)
+    wanted = Task(stored.task, "")
+    with suppress(KeyError):  # Of a mix, the other environments need not even be listed.
+        env, wanted = env.route(wanted) if isinstance(env, Mix) else (env, wanted)
 
     def its_task(tasks: list[Task]) -> list[Task]:
-        if found := [task for task in tasks if task.id == stored.task]:
+        if found := [task for task in tasks if task.id == wanted.id]:
             return found
         raise TaskError(f"the environment no longer has the task {stored.task}")
 
@@ -82,7 +86,7 @@ async def open_replay(
             kept.callback(keeper.reset, keeper.set(kept.first))
         record = await here.play(task, playback, config.sampling, config.seed, stored.session)
         yield Replay(
-            task.id,
+            stored.task,
             stored.record,
             record,
             playback.exchanges,

@@ -95,6 +95,12 @@ async def test_parallel_calls_get_their_own_replies_in_any_order(played):
     assert replay.same and replay.now.reward == 1
 
 
+async def test_an_episode_of_a_mix_is_replayed_by_its_environment(played):
+    mix = {name: {"name": "env.py:Shell"} for name in "ab"}
+    replay = await replayed(await played(COMMANDS, {"env.py": ENV}, env={"mix": mix}))
+    assert replay.same and replay.now.reward == 1 and replay.task in ("a/t", "b/t")
+
+
 async def test_a_failed_episode_plays_as_far_as_it_got(played):
     replies = ["echo one", EngineError("the server is down")]
     replay = await replayed(await played(replies, env=TERMINAL))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from treadle.cli.console import plain, shorten
 from treadle.cli.logfile import commands_in, read_log
@@ -47,7 +48,7 @@ def compose(folder: Path, name: str | None) -> str:
         # Shortening comes last, or half a secret would be left.
         return _fence(shorten(plain(redactor.text(text)).strip("\n"), limit), language)
 
-    changed = redactor.config(_changed(config, Config.model_construct(model="").to_data()))
+    changed = redactor.config(_without_defaults(config))
     settings = yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=1000)
     task = attempt = "None."
     if episode:
@@ -78,13 +79,11 @@ def _fence(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}" if text else "None."
 
 
-def _changed(data: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    changed = {}
-    for key, value in data.items():
-        if value != (default := defaults.get(key)):
-            nested = isinstance(value, dict) and isinstance(default, dict)
-            changed[key] = _changed(value, defaults[key]) if nested else value
-    return changed
+def _without_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return Config.model_validate(config).model_dump(mode="json", exclude_defaults=True)
+    except ValidationError:  # A bare server's run has none, and a later release's has other keys.
+        return config
 
 
 def _summary(config: Mapping[str, Any], status: Status) -> str:
