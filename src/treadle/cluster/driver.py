@@ -24,10 +24,8 @@ _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It prints a stack dump on SIGTERM.
 }
-_LOCAL_DEFAULTS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's only switch for staying on loopback.
-    "RAY_AUTH_MODE": "token",  # A sandbox with a network reaches loopback too.
-}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Despite its name, this keeps a cluster on loopback on Linux too."""
 
 
 def check_ray(settings: RaySettings) -> None:
@@ -62,7 +60,7 @@ async def open_workers(
     names = [*settings.variables, *(e.api_key_env for e in brief.endpoints.values())]
     variables = {name: os.environ[name] for name in names if name}
 
-    for name, value in (_DEFAULTS | _LOCAL_DEFAULTS if local else _DEFAULTS).items():
+    for name, value in (_DEFAULTS | _LOOPBACK if local else _DEFAULTS).items():
         os.environ.setdefault(name, value)  # Ray reads them as it is imported.
     import ray
 

@@ -96,7 +96,8 @@ class Worker:
         for path in layout.shared:
             if not path.exists():
                 raise ConfigError(f"ray.shared: it has no {path}")
-        root = self._root = await asyncio.to_thread(unpack, layout.name, map(ray.get, pieces))
+        fetched = (piece.future().result() for piece in pieces)  # Only if the node lacks them.
+        root = self._root = await asyncio.to_thread(unpack, layout.name, fetched)
 
         def move(key: str, path: Path) -> Path:
             # An option that looks like a path may be a sandbox's, or no path at all.
