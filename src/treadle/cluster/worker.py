@@ -141,7 +141,7 @@ class _Driver:
 
     async def answer(self, tree: Tree, call: Call, sampling: Sampling) -> Answer:
         id_ = next(self._numbers)
-        waiting = self._asked[id_] = asyncio.get_running_loop().create_future()
+        waiting = self._asked[id_] = asyncio.Future[Answer | TreadleError]()
         self._events.put_nowait(Question(id_, list(tree.turns), call, sampling))
         try:
             answer = await waiting
