@@ -374,3 +374,37 @@ async def test_a_folder_that_cannot_be_written_is_named(fleet, connect, variant,
     with pytest.raises(EngineError, match=r"engine\.weights_dir: cannot write"):
         await engine.update(1, variant(1).export)
     assert engine.policy_version == 0
+
+
+@both_formats
+async def test_an_adapter_is_pushed_past_a_running_request_and_retired_later(
+    fleet, connect, variant, assert_samples, tmp_path, kind
+):
+    server = await fleet.start(kind)
+    engine, first = await connect(server, retries=0), variant(1)
+    await engine.update(1, first.export)
+    server.stalled = True
+    running = asyncio.create_task(assert_samples(engine, first.module, 1))
+    while not server.bodies:
+        await asyncio.sleep(0.01)
+    await asyncio.wait_for(engine.update(2, variant(2).export), 30)
+    assert len(server.adapters) == len(shelved(tmp_path)) == 2
+    server.stalled = False
+    await running
+    await engine.update(3, variant(3).export)
+    assert len(server.adapters) == len(shelved(tmp_path)) == 1
+
+
+@every_kind
+async def test_a_pinned_engine_keeps_its_adapter_through_pushes_and_a_restart(
+    fleet, connect, variant, assert_samples, kind
+):
+    server = await fleet.start(kind)
+    engine, first, second = await connect(server), variant(1), variant(2)
+    await engine.update(1, first.export)
+    with engine.pinned() as pinned:
+        await engine.update(2, second.export)
+        await assert_samples(pinned, first.module, 1)
+        await server.restart()
+        await assert_samples(pinned, first.module, 1)
+        await assert_samples(engine, second.module, 2)

@@ -64,6 +64,14 @@ def test_a_group_is_taken_once_and_a_refused_step_changes_nothing(ledger):
     assert (ledger.steps(), ledger.ready_groups()) == ([step], [second])
 
 
+def test_a_step_is_refused_a_group_past_its_bound_on_staleness(ledger):
+    one = ledger.add_step(None, [ready_group(ledger, "a")], "", {}, max_staleness=0)
+    old, fresh = ready_group(ledger, "b"), ready_group(ledger, "c", one.version)
+    with pytest.raises(RunError, match=f"group {old} is too stale for step 2"):
+        ledger.add_step(one, [fresh, old], "", {}, max_staleness=0)
+    assert ledger.add_step(one, [fresh, old], "", {}, max_staleness=1).number == 2
+
+
 def test_a_roll_back_skips_no_task_and_reuses_no_version(ledger):
     first = ready_group(ledger, "a")
     one = ledger.add_step(None, [first], "", {})
