@@ -3,7 +3,7 @@
 python benchmarks/cluster_rates.py [EPISODES]
 
 A chat episode has 16 calls, each adding about 400 tokens of source code and 100 of reply. Rates
-of the driver and the worker are by CPU time, so they hold however few cores are free.
+of the driver and the worker are by each one's CPU time, as if it had a core to itself.
 """
 
 import argparse
