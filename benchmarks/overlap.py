@@ -45,7 +45,7 @@ def measure(codec, steps, scale, idle, overlap):
     return rate
 
 
-def main(steps=25, scale=0.15):
+def main(steps=30, scale=0.1):
     codec, ratios = ChatCodec.load(MODEL), []
     for idle in (0, 0.3):
         slow, fast = (measure(codec, int(steps), scale, idle, overlap) for overlap in (False, True))

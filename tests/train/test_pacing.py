@@ -78,5 +78,5 @@ def test_a_group_that_hangs_holds_up_no_step():
 
 
 def test_groups_do_not_age_in_front_of_a_slow_trainer():
-    _, fates, staleness = simulate(lambda: ("", 1, True), at_once=4, step_seconds=5)
-    assert +fates == {"": 800} and staleness <= 2
+    _, fates, staleness = simulate(lambda: ("", 1, True), step_seconds=5)
+    assert +fates == {"": 800} and staleness < 1.1

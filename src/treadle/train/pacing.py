@@ -35,6 +35,9 @@ class Pacer:
         self._ready: dict[int, int] = {}
         """The step that each was sampled at."""
         self._seconds: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=200))
+        self._ahead = 1
+        """For how many steps after the next to collect: as few as keep the trainer busy."""
+        self._waited = False
         self._taken = 0
         self._costs: deque[float] = deque(maxlen=8)
         """Groups taken for each place of a recent step. Some have nothing to teach."""
@@ -51,11 +54,16 @@ class Pacer:
 
     def advance(self, step: int) -> None:
         self._costs.append(max(1, self._taken / self._settings.groups_per_step))
-        self.step, self.wanted, self._taken = step, self._settings.groups_per_step, 0
+        if len(self._ready) >= self._places(0, 2):
+            self._ahead = max(self._ahead - 1, 1)
+        elif self._waited:
+            self._ahead = min(self._ahead + 1, self._settings.max_staleness)
+        self.step, self.wanted = step, self._settings.groups_per_step
+        self._taken, self._waited = 0, False
 
     def has_room(self, now: float) -> bool:
         settings, ready = self._settings, len(self._ready)
-        ahead = min(settings.max_staleness, settings.steps - self.step - 1)
+        ahead = min(self._ahead, settings.steps - self.step - 1)
         # With a whole step's groups waiting, the trainer is the slower, and more would only age.
         if ready >= self._places(self.wanted, 1):
             return False
@@ -64,11 +72,13 @@ class Pacer:
     def take(self, now: float) -> int | None:
         """The oldest ready group, unless the step must wait. One that is stale takes no place."""
         if not self._ready:
+            self._waited = True
             return None
         group = min(self._ready, key=lambda id_: (self._ready[id_], id_))
         slack = self._slack(self._ready[group])
         older = sorted(other for other in self._awaited(now) if other < slack)
         if any(rank > self._places(self.wanted - 1, s) for rank, s in enumerate(older, 1)):
+            self._waited = True
             return None
         del self._ready[group]
         self._taken += slack >= 0
