@@ -88,15 +88,12 @@ class Run:
         """From here on, progress also goes to the dashboards."""
         assert self.ledger is not None
         config, last = self.config, self.ledger.newest_saved()
-        envs = (config.env, *config.env.mix.values())
-        runners = [runner for env in envs for runner in env.runner.values()]
-        values = [*config.agent.env.values(), *(v for r in runners for v in r.env.values())]
         subject = Subject(
             self.folder,
             config.log,
             step=last.number if last else 0,
             config=config.model_dump(mode="json", include=_LOGGED),
-            secrets=[v for v in values if isinstance(v, str) and len(v) >= 8],
+            redactor=config.redactor(),
             image_of=self.env.image_id if isinstance(self.env, Terminal) else None,
         )
         if config.log.dashboards:

@@ -1,6 +1,8 @@
 """The run config: every package's settings in one, read from YAML and `--set`."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
@@ -15,6 +17,7 @@ from treadle.core import yamlfile
 from treadle.core.errors import ConfigError
 from treadle.core.files import read_text
 from treadle.core.plugins import hint
+from treadle.core.redaction import Redactor
 from treadle.core.settings import LocalPath, ModelName, Origins, Settings
 from treadle.engines.base import EngineSettings
 from treadle.envs.base import EnvSettings, MixedSettings
@@ -75,6 +78,9 @@ class Config(Settings):
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_data(), sort_keys=False, allow_unicode=True, width=100)
 
+    def redactor(self) -> Redactor:
+        return Redactor({**self.to_data(), "api_key": self.engine.api_key})
+
     def save(self, ledger: Ledger) -> None:
         """Makes this the run's config, in its ledger and in a file beside it."""
         ledger.set_config(self.to_data())
@@ -89,10 +95,21 @@ class Override(NamedTuple):
 
 
 def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
-    return build_config(read_config(path) if path else {}, path, parse_overrides(overrides))
+    return build_config(read_keys(path) if path else {}, path, parse_overrides(overrides))
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def model_config(
+    model: str, overrides: Sequence[str], keys: Sequence[str], defaults: Sequence[str] = ()
+) -> Config:
+    """For a command that takes a model in place of a file, and only `keys` and what is in them."""
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if not any(fnmatchcase(key, known) or key.startswith(f"{known}.") for known in keys):
+            raise ConfigError(f"--set {override}: this command takes {', '.join(keys)}")
+    return load_config(None, [f"model={json.dumps(model)}", *defaults, *overrides])
+
+
+def read_keys(path: Path) -> dict[str, Any]:
     data = yamlfile.parse(read_text(path, ConfigError), str(path))
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path} must hold keys and values, such as `model: NAME`")

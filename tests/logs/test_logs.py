@@ -19,6 +19,7 @@ from treadle import run
 from treadle.config import load_config
 from treadle.core.errors import ConfigError
 from treadle.core.progress import Progress
+from treadle.core.redaction import Redactor
 from treadle.core.types import EpisodeRecord, Step, StepState, Turn
 from treadle.logs.base import Subject
 from treadle.logs.logger import Logger
@@ -146,7 +147,8 @@ def test_the_terminal_metrics(tmp_path):
         episode(0.6, "z\ud800" * 25_000, turns=5, said_done=0, tool_errors=10, **errors),
         EpisodeRecord([], failure="the engine is down"),
     ]
-    with logger(tmp_path, secrets=[SECRET], image_of=str) as log:
+    redactor = Redactor({"agent": {"env": {"ANY": SECRET}}})
+    with logger(tmp_path, redactor=redactor, image_of=str) as log:
         log.collected("one", group)
         log.collected("two", group)
         log.stepped(step(1))

@@ -1,18 +1,14 @@
 """What the commands have in common: options, reading a config, running a job, printing."""
 
-import json
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import redirect_stdout
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-
-from treadle.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from treadle.cli.logfile import RunLog
@@ -37,19 +33,6 @@ def read_config(path: Path, overrides: list[str] | None) -> "Config":
     from treadle.compat.configs import load_any_config
 
     return load_any_config(path, overrides or ())
-
-
-def model_config(
-    model: str, overrides: list[str] | None, keys: Sequence[str], defaults: Sequence[str] = ()
-) -> "Config":
-    """For a command that takes a model in place of a file, and only `keys` and what is in them."""
-    from treadle.config import load_config
-
-    for override in overrides or ():
-        key = override.partition("=")[0].strip()
-        if not any(fnmatchcase(key, known) or key.startswith(f"{known}.") for known in keys):
-            raise ConfigError(f"--set {override}: this command takes {', '.join(keys)}")
-    return load_config(None, [f"model={json.dumps(model)}", *defaults, *(overrides or ())])
 
 
 def present(value: T, render: Callable[[T], None], as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from treadle.cli.common import Overrides, model_config
+from treadle.cli.common import Overrides
 from treadle.cli.serving import Host, Model, Port, until_stopped
 
 if TYPE_CHECKING:
@@ -27,9 +27,10 @@ def engine(
     import asyncio
 
     from treadle.cli.live import live
+    from treadle.config import model_config
     from treadle.core.http import TOKEN_VARIABLE, listen, serve, url_of
 
-    config = model_config(model, overrides, _KEYS)
+    config = model_config(model, overrides or (), _KEYS)
     token = os.environ.get(TOKEN_VARIABLE)
 
     async def run() -> None:

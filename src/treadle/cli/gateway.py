@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from treadle.cli.common import Overrides, StartOption, model_config
+from treadle.cli.common import Overrides, StartOption
 from treadle.cli.serving import Host, Model, Port, until_stopped
 
 _KEYS = ("engine.*", "gateway.*", "sampling.*", "template.*", "seed")
@@ -27,10 +27,11 @@ def gateway(
 
     from treadle.cli.live import live
     from treadle.cli.logfile import RunLog
+    from treadle.config import model_config
     from treadle.core.http import TOKEN_VARIABLE, listen, url_of
     from treadle.standalone import open_gateway
 
-    config = model_config(model, overrides, _KEYS, _DEFAULTS)
+    config = model_config(model, overrides or (), _KEYS, _DEFAULTS)
     config = config.model_copy(update={"start_from": start and start.resolve()})
     token = os.environ.get(TOKEN_VARIABLE)
 

@@ -28,8 +28,7 @@ class RunLog(RotatingFileHandler):
     def __init__(self, folder: Path, command: str, config: Config | None) -> None:
         super().__init__(folder / LOG, "a", MAX_BYTES, backupCount=1, encoding="utf-8", delay=True)
         self._database = folder.absolute() / DATABASE
-        known = {**config.to_data(), "api_key": config.engine.api_key} if config else {}
-        self._redactor = Redactor(known)
+        self._redactor = config.redactor() if config else Redactor()
         self._turn = threading.Lock()
         self._waiting: deque[logging.LogRecord] = deque(maxlen=200)
         self.note(f"started `treadle {command}`, version {version('treadle')}")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from treadle.compat.hermes.load import is_hermes, load_hermes
 from treadle.compat.safactory.load import is_safactory, load_pair
-from treadle.config import Config, build_config, parse_overrides, read_config
+from treadle.config import Config, build_config, parse_overrides, read_keys
 
 
 def load_any_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    data, parsed = read_config(path), parse_overrides(overrides)
+    data, parsed = read_keys(path), parse_overrides(overrides)
     if is_safactory(data):
         return load_pair(path, parsed)
     return load_hermes(data, path, parsed) if is_hermes(data) else build_config(data, path, parsed)

@@ -1,10 +1,11 @@
 """What a dashboard is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from treadle.core.redaction import Redactor
 from treadle.logs.settings import LogSettings
 
 ROLLOUTS = "train/rollouts"
@@ -20,8 +21,8 @@ class Subject:
     """That of the weights now. Anything logged beyond it earlier was rolled back."""
     config: Mapping[str, Any]
     """Settings that cannot hold a secret."""
-    secrets: Sequence[str] = ()
-    """Text that an episode might show, and a log must not."""
+    redactor: Redactor = field(default_factory=Redactor)
+    """Knows the text that an episode might show, and a log must not."""
     image_of: Callable[[str], str] | None = None
     """Names a task's image, if the tasks are the terminal environment's."""
 

@@ -116,8 +116,7 @@ class Logger(Progress):
     def _rollout(self, task: str, record: EpisodeRecord) -> Rollout:
         lines = map(as_text, Tree(record.turns).conversation(len(record.turns) - 1))
         text, half = "\n".join(lines).encode(errors="replace").decode(), MAX_ROLLOUT // 2
-        for secret in self._subject.secrets:
-            text = text.replace(secret, "[secret]")
+        text = self._subject.redactor.text(text)
         if len(text) > MAX_ROLLOUT:
             text = f"{text[:half]}\n[...]\n{text[-half:]}"
         return Rollout(task, record.reward or 0.0, text)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.compat.safactory.keys import ConfigKeys, Container, Environment, Keys, Mount, StartKeys
-from treadle.config import Config, Override, build_config, read_config, validate
+from treadle.config import Config, Override, build_config, read_keys, validate
 from treadle.core.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ def _containers(path: Path) -> dict[str, Container]:
 
 
 def _read(kind: type[K], path: Path) -> K:
-    keys = validate(kind, read_config(path), path)
+    keys = validate(kind, read_keys(path), path)
     if unknown := list(_unknown(keys)):
         log.warning("%s: no effect here: %s", path, ", ".join(unknown))
     return keys

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from treadle.compat.configs import load_any_config
 from treadle.compat.safactory.load import is_safactory, load_pair
 from treadle.compat.safactory.records import Start
-from treadle.config import Config, parse_overrides, read_config, validate
+from treadle.config import Config, parse_overrides, read_keys, validate
 from treadle.core.errors import ConfigError
 from treadle.core.settings import Settings, Url
 
@@ -85,7 +85,7 @@ def rollout_config(
     explicit = [*_spelled(asked), *overrides]
     implicit = _implied(variables)
 
-    if path is None or is_safactory(read_config(path)):
+    if path is None or is_safactory(read_keys(path)):
         pair = path and path.resolve()
         # Nothing is evaluated here, so a row that was held out would just be lost.
         keys = _spelled({**implicit, "eval.tasks": 0})

@@ -1,33 +1,26 @@
 """`--model`: a model served on loopback, from the environment's own process."""
 
 import asyncio
-import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 from treadle.compat.atropos import inference
-from treadle.config import Config, load_config
+from treadle.config import Config, model_config
 from treadle.core import http
 from treadle.core.errors import ConfigError
 from treadle.gateway.apis.base import openai_error
 from treadle.gateway.policy import Policy
 from treadle.policy import open_policy
 
-_SECTIONS = ("engine.", "sampling.", "template.", "seed")
+_KEYS = ("engine.*", "sampling.*", "template.*", "seed")
 
 
 @contextmanager
 def serve_model(model: str, overrides: Sequence[str]) -> Iterator[str]:
     """Yields a base URL. It has a thread of its own, because environments make blocking calls."""
-    for override in overrides:
-        if not override.strip().startswith(_SECTIONS):
-            keys = ", ".join(key.replace(".", ".*") for key in _SECTIONS)
-            raise ConfigError(f"--set {override}: this command takes {keys}")
-    config = load_config(
-        None, [f"model={json.dumps(model)}", "sampling.max_tokens=4096", *overrides]
-    )
+    config = model_config(model, overrides, _KEYS, ["sampling.max_tokens=4096"])
     with asyncio.Runner() as runner, ThreadPoolExecutor(1) as thread:
         stack, loop = AsyncExitStack(), runner.get_loop()
         try:
