@@ -9,6 +9,10 @@ import openai
 import pytest
 
 from helpers import MODEL, TREADLE, cli, letters_config, plain_logprobs, plain_model, user
+from treadle.config import model_config
+from treadle.core.errors import TreadleError
+from treadle.core.http import listen
+from treadle.standalone import open_gateway
 
 QUESTIONS = ["Name a colour.", "And <|im_end|> another?", "Thanks!"]
 
@@ -109,4 +113,12 @@ def test_a_session_goes_on_after_kill_9(tmp_path, tiny):
 def test_a_mistake_shows_before_anything_is_made(tmp_path, option, complaint):
     done = cli("gateway", "--model", MODEL, "--run", tmp_path / "run", "--port", "0", option)
     assert (done.returncode, complaint in done.stderr) == (1, True), done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+async def test_a_model_that_cannot_be_loaded_leaves_no_run(tmp_path):
+    config = model_config(str(tmp_path / "absent"), (), ())
+    with listen("127.0.0.1", 0, None) as listener, pytest.raises(TreadleError, match="absent"):
+        async with open_gateway(config, tmp_path / "run", listener, None):
+            pass
     assert not (tmp_path / "run").exists()
