@@ -113,6 +113,7 @@ async def test_an_idle_session_leaves_memory_and_goes_on_where_it_was(start):
     async with asyncio.timeout(30):
         while len(gateway.sessions):
             await asyncio.sleep(0.02)
+    assert gateway.sessions.turns("s") == 1
     await gateway.post(CHAT, AGAIN | {"tools": TOOLS})
     assert len(list(trajectories(gateway.turns()))) == 1
     [line] = exported(gateway, "sft")

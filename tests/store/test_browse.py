@@ -59,10 +59,14 @@ def everything(lister, ledger, kind, **wanted):
 
 
 def test_the_running_totals_are_those_of_the_rows(ledger):
+    def counted(table, column):
+        found = ledger.query(f"SELECT {column} FROM {table} WHERE generation = :generation")
+        return Counter(value for [value] in found if value is not None)
+
     assert totals.episodes(ledger) == ledger.episode_counts()
-    assert totals.failures(ledger) == ledger.failures()
+    assert totals.failures(ledger) == counted("episodes", "failure")
     assert totals.groups(ledger) == ledger.group_counts()
-    assert totals.skips(ledger) == ledger.skips()
+    assert totals.skips(ledger) == counted("groups", "reason")
     assert totals.last_step(ledger) == len(ledger.steps())
 
 

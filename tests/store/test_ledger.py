@@ -6,6 +6,7 @@ from treadle.core.errors import RunError
 from treadle.core.types import EpisodeRecord, Task, Turn
 from treadle.store import schema
 from treadle.store.audit import audit
+from treadle.store.browse import totals
 from treadle.store.ledger import write_run
 from treadle.store.reader import read_run
 
@@ -53,7 +54,7 @@ def test_a_late_result_is_dropped(ledger):
     episode = ledger.start_episode(ledger.open_group("a", 1, 0, 0).id, 0)
     ledger.interrupt_episodes()
     assert not ledger.end_episode(episode, EpisodeRecord([turn()], reward=1.0))
-    assert ledger.failures() == {"interrupted": 1}
+    assert totals.failures(ledger) == {"interrupted": 1}
 
 
 def test_a_group_is_taken_once_and_a_refused_step_changes_nothing(ledger):
@@ -80,7 +81,7 @@ def test_a_roll_back_skips_no_task_and_reuses_no_version(ledger):
     ledger.roll_back(0)
     assert ledger.ready_groups() == [first]
     assert [(group.task, group.draw) for group in ledger.open_groups()] == [("b", 1), ("c", 2)]
-    assert ledger.skips() == {"stale": 2}
+    assert totals.skips(ledger) == {"stale": 2}
     again = ledger.add_step(None, [first], "", {})
     assert (again.number, again.version) == (1, two.version + 1)
 

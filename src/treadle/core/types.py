@@ -132,6 +132,9 @@ class SessionLog(Protocol):
 
     def session_turns(self, session: str) -> list[Turn]: ...
 
+    def session_length(self, session: str) -> int:
+        """How many turns it has, without reading them."""
+
     def append_turns(self, session: str, turns: Sequence[Turn]) -> None: ...
 
     def close_session(self, session: str, reward: float | None) -> bool:

@@ -93,7 +93,7 @@ class Sessions:
 
     def turns(self, name: str) -> int:
         entry = self._entries.get(name)
-        return len(entry.session.turns if entry else self._log.session_turns(name))
+        return len(entry.session.turns) if entry else self._log.session_length(name)
 
     async def close(self, name: str, reward: float | None) -> None:
         """Refuses new calls and lets those that are running end. Safe to repeat."""

@@ -287,26 +287,24 @@ class Reader:
         row = self._session(session)
         return self._turns(row["id"]) if row else []
 
-    def episode_counts(self) -> dict[str, int]:
-        return self._count("episodes", "state")
+    def session_length(self, session: str) -> int:
+        row, sql = self._session(session), "SELECT count(*) FROM turns WHERE episode = :id"
+        return int(self.query(sql, id=row["id"]).fetchone()[0]) if row else 0
 
-    def failures(self) -> dict[str, int]:
-        return self._count("episodes", "failure")
+    def episode_counts(self) -> dict[str, int]:
+        return self._count("episodes")
 
     def group_counts(self) -> dict[str, int]:
-        return {**dict.fromkeys(map(str, GroupState), 0), **self._count("groups", "state")}
-
-    def skips(self) -> dict[str, int]:
-        return self._count("groups", "reason")
+        return {**dict.fromkeys(map(str, GroupState), 0), **self._count("groups")}
 
     def step_counts(self) -> dict[str, int]:
-        return self._count("steps", "state")
+        return self._count("steps")
 
-    def _count(self, table: str, column: str) -> dict[str, int]:
+    def _count(self, table: str) -> dict[str, int]:
         return dict(
             self.query(
-                f"SELECT {column}, count(*) FROM {table} WHERE generation = :generation "
-                f"AND {column} IS NOT NULL GROUP BY 1 ORDER BY 2 DESC"
+                f"SELECT state, count(*) FROM {table} WHERE generation = :generation "
+                "GROUP BY 1 ORDER BY 2 DESC"
             )
         )
 

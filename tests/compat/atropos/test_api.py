@@ -14,6 +14,7 @@ from treadle.compat.atropos.wire import Registration
 from treadle.core import http
 from treadle.core.types import EpisodeRecord, Task, Turn
 from treadle.store.audit import audit
+from treadle.store.browse import totals
 from treadle.store.ledger import write_run
 
 TRAINER = {
@@ -266,7 +267,7 @@ async def test_groups_may_come_before_the_trainer(server):
     await server.send(group(0, 16), group(1), group(2))
     await server.post("/register", TRAINER)
     assert await server.batch() == [1, 2]
-    assert server.ledger.skips() == {"larger than a batch": 1}
+    assert totals.skips(server.ledger) == {"larger than a batch": 1}
 
 
 async def test_short_groups_wait_for_their_environment_s_size(server):
