@@ -57,7 +57,7 @@ def start_until_it_progresses(config, folder, *options):
 def test_help_and_reading_commands_import_nothing_heavy():
     code = (
         "import sys, treadle, treadle.cli.main; assert 'pydantic' not in sys.modules; "
-        "import treadle.run, treadle.cli.report, treadle.cli.doctor; treadle.Env; "
+        "import treadle.run, treadle.cli.results, treadle.cli.doctor; treadle.Env; "
         "import treadle.cli.bug_report, treadle.cli.replay; "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

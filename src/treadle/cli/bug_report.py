@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from treadle.cli.console import plain, shorten
 from treadle.cli.logfile import commands_in, read_log
-from treadle.cli.report import outcome
+from treadle.cli.results import outcome
 from treadle.config import Config
 from treadle.core.messages import as_text
 from treadle.core.redaction import MARK, Redactor

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich import progress as bars
 
 from treadle.cli.console import err, plain
-from treadle.cli.report import held_out_line, step_line
+from treadle.cli.results import held_out_line, step_line
 from treadle.core.progress import Progress
 from treadle.core.types import Evaluation, Step
 

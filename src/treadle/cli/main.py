@@ -40,11 +40,11 @@ app = typer.Typer(
 @app.command()
 def demo(run: RunOption = Path("runs/demo"), overrides: Overrides = None) -> None:
     """Watch a small model learn shell jobs, on a CPU."""
-    from treadle.cli import report
+    from treadle.cli import results
     from treadle.config import DEMO
 
     train(DEMO, run, overrides)
-    report.then_and_now(run)
+    results.then_and_now(run)
 
 
 app.command()(train)
@@ -79,13 +79,13 @@ def evaluate(
 ) -> None:
     """Measure the pass rate on the held-out tasks."""
     from treadle import run as runs
-    from treadle.cli import report
+    from treadle.cli import results
     from treadle.cli.logfile import RunLog
 
     loaded = read_config(config, overrides)
     log = RunLog(run, "eval", loaded)
     result = work(lambda progress: runs.evaluate(loaded, run, checkpoint, progress), log)
-    present(result, report.evaluation, as_json)
+    present(result, results.evaluation, as_json)
 
 
 app.command()(gateway)
@@ -138,20 +138,20 @@ def show_config(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def status(run: RunFolder, as_json: Json = False) -> None:
     """Show how far a run is, and what became of its episodes."""
-    from treadle.cli import report
+    from treadle.cli import results
     from treadle.store.status import read_status
 
-    present(read_status(run), report.status, as_json)
+    present(read_status(run), results.status, as_json)
 
 
 @app.command()
 def audit(run: RunFolder, as_json: Json = False) -> None:
     """Check that a run's ledger adds up and matches its newest checkpoint."""
-    from treadle.cli import report
+    from treadle.cli import results
     from treadle.store.audit import audit
 
     result = audit(run)
-    present(result, report.audit, as_json)
+    present(result, results.audit, as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 

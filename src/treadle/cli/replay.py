@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from treadle.cli.console import err, out, plain
-from treadle.cli.report import outcome
+from treadle.cli.results import outcome
 from treadle.core.progress import Progress
 from treadle.replay import Replay, open_replay
 from treadle.sandbox.base import Sandbox

@@ -11,7 +11,7 @@ def train(
 ) -> None:
     """Collect episodes and learn from them. The same command resumes."""
     from treadle import run as runs
-    from treadle.cli import report
+    from treadle.cli import results
     from treadle.cli.logfile import RunLog
 
     loaded = read_config(config, overrides)
@@ -24,4 +24,4 @@ def train(
         work(lambda progress: training.train(loaded, run, progress), log)
     else:
         work(lambda progress: runs.train(loaded, run, progress), log)
-    report.trained(run)
+    results.trained(run)
