@@ -274,8 +274,10 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_driver(tmp_path):
     )
 
     def living():
-        found = psutil.process_iter(["status"])
-        return {process.pid for process in found if process.info["status"] != "zombie"}
+        """But for zombies, and Ray's two agents, which outlive a killed head by a minute."""
+        lines = {p.pid: "".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])}
+        agents = "ray::DashboardAgent", "ray::RuntimeEnvAgent"
+        return {pid for pid, line in lines.items() if line and not line.startswith(agents)}
 
     before = living()
     for sign, code in (signal.SIGINT, 130), (signal.SIGKILL, -9):
@@ -287,5 +289,5 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_driver(tmp_path):
         # A terminal's Ctrl-C goes to the whole group.
         (os.killpg if sign == signal.SIGINT else os.kill)(driver.pid, sign)
         assert driver.wait(120) == code
-        wait_until(lambda: living() <= before, 90)
+        wait_until(lambda: living() <= before, 30)
     assert Path.home().joinpath(".ray/auth_token").exists()
