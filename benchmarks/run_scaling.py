@@ -26,7 +26,7 @@ from treadle.store.ledger import write_run
 from treadle.tokens.codec import ChatCodec
 
 LIMIT = 1.2
-STEPS, ROUNDS, RESUMES = 10, 2, 15
+STEPS, ROUNDS, RESUMES = 4, 2, 9
 
 
 class Resumed(Exception):
@@ -49,7 +49,7 @@ def prepare(folder, episodes, at_once):
         config = configure(
             "env.options={median: 1, sigma: 0.5}",
             f"rollout={{concurrency: {at_once}, task_order: learnable}}",
-            f"train={{steps: {last.number + STEPS}, groups_per_step: {at_once // 32 + 1}}}",
+            f"train={{steps: {last.number + STEPS}, groups_per_step: {at_once // 16 + 1}}}",
         )
         config.save(ledger)
     return config
