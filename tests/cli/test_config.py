@@ -61,6 +61,7 @@ def test_overrides_are_yaml_and_change_one_key(load):
         ("model: m\nenv: {tasks: []}", "env.tasks: should be a path"),
         ("model: m\nseed: 1\nseed: 2", "line 3: seed is given twice"),
         ("model: m\n\tseed: 1", "line 2"),
+        ("model:\xa0m\nseed: 1", "line 1 has a no-break space"),
         ("model: !!python/name:os.system", "line 1"),
         ("model: m".encode("utf-16"), "not UTF-8"),
         ("a: &a [*a]", "nests deeper"),

@@ -20,9 +20,16 @@ def parse(text: str, source: str) -> Any:
         raise ConfigError(f"{source} nests deeper than {MAX_DEPTH} levels") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: {error.problem}") from None
+        raise ConfigError(f"{source}{line}: {error.problem}{_unseen(text)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{source}: {' '.join(str(error).split())}") from None
+
+
+def _unseen(text: str) -> str:
+    """Text that was copied from a web page can look right and not parse."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    number = before.count("\n") + 1
+    return f"; line {number} has a no-break space, which YAML takes for a letter" if found else ""
 
 
 def _check(root: yaml.Node, source: str) -> None:
