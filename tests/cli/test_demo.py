@@ -16,4 +16,5 @@ def test_a_short_demo_learns_in_real_sandboxes(tmp_path):
     assert after["pass_rate"] > before["pass_rate"] + 0.15
     assert f"{before['pass_rate']:.0%} before, {after['pass_rate']:.0%} after" in result.stdout
     assert "Before (did not pass)" in result.stdout and "After (passed)" in result.stdout
+    assert status["findings"] == []
     assert cli("audit", tmp_path).returncode == 0
