@@ -1,6 +1,6 @@
 """Resumes a run of 10,000 stored episodes and one of 100,000, and trains with 2,000 at once.
 
-python benchmarks/run_scaling.py [SMALL] [AT_ONCE]
+python benchmarks/run_scaling.py [SMALL] [AT_ONCE] [ROUNDS]
 
 The engine and the trainer are simulated, and each measurement has a process of its own. Imports
 are left out of both the time to resume and the memory, since they would hide any growth.
@@ -26,7 +26,7 @@ from treadle.store.ledger import write_run
 from treadle.tokens.codec import ChatCodec
 
 LIMIT = 1.2
-STEPS, ROUNDS, RESUMES = 4, 2, 9
+STEPS, RESUMES = 4, 9
 
 
 class Resumed(Exception):
@@ -82,11 +82,11 @@ def measure(config, folder):
     }
 
 
-def main(folder, small=10_000, at_once=2000):
+def main(folder, small=10_000, at_once=2000, rounds=1):
     sizes = (small, small * FACTOR)
     configs = {size: prepare(folder / str(size), size, at_once) for size in sizes}
     found = {size: [] for size in sizes}
-    for size in sizes * ROUNDS:  # By turns, so that other work on the machine slows both alike.
+    for size in sizes * rounds:  # By turns, so that other work on the machine slows both alike.
         copy = shutil.copytree(folder / str(size), folder / "copy")
         with (copy / "ledger.db").open("rb") as file:  # Or the run's first write would pay for it.
             os.fsync(file)

@@ -67,7 +67,9 @@ class Pacer:
         # With a whole step's groups waiting, the trainer is the slower, and more would only age.
         if ready >= self._places(self.wanted, 1):
             return False
-        return ahead >= 0 and ready + len(self._awaited(now)) + 1 <= self._places(self.wanted, ahead)
+        return ahead >= 0 and ready + len(self._awaited(now)) + 1 <= self._places(
+            self.wanted, ahead
+        )
 
     def take(self, now: float) -> int | None:
         """The oldest ready group, unless the step must wait. One that is stale takes no place."""
