@@ -111,3 +111,11 @@ def test_an_older_format_is_migrated_by_a_writer_and_left_alone_by_a_reader(tmp_
         assert on_disk() == current + 1
     with pytest.raises(RunError, match="upgrade treadle"), read_run(tmp_path):
         pass
+
+
+def test_an_episode_s_end_is_synced_although_its_start_is_not(ledger):
+    episode = ledger.start_episode(ledger.open_group("a", 1, 0, 0).id, 0)
+    assert ledger.query("PRAGMA synchronous").fetchone()[0] == 2
+    with read_run(ledger.folder) as run:
+        assert run.episode_counts() == {"running": 1}
+    assert ledger.end_episode(episode, EpisodeRecord([turn()], reward=1.0))

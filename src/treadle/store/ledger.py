@@ -117,7 +117,7 @@ class Ledger(Reader):
         return OpenGroup(group, task, size, draw)
 
     def start_episode(self, group: int, slot: int, session: str | None = None) -> int:
-        with self.transaction():
+        with self.transaction(sync=False):  # A start acknowledges nothing.
             self.query("UPDATE groups SET attempts = attempts + 1 WHERE id = :id", id=group)
             return self._add_episode(session or uuid.uuid4().hex, group_id=group, slot=slot)
 
@@ -291,14 +291,23 @@ class Ledger(Reader):
         self.query(sql, id=result.id, result=msgspec.json.encode(result).decode())
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Makes several changes one: all of them, or none. Nothing may be awaited inside."""
+    def transaction(self, sync: bool = True) -> Iterator[None]:
+        """Makes several changes one: all of them, or none. Nothing may be awaited inside.
+
+        Without `sync` they survive a kill, but a power cut only once a later change is synced.
+        """
         if self.db.in_transaction:
             yield
             return
-        self.db.execute("BEGIN IMMEDIATE")
-        with self.db:
-            yield
+        if not sync:
+            self.db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            self.db.execute("BEGIN IMMEDIATE")
+            with self.db:
+                yield
+        finally:
+            if not sync:
+                self.db.execute("PRAGMA synchronous = FULL")
 
     # Like `query`, the next three are for this package's use.
 

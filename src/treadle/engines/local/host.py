@@ -44,12 +44,18 @@ class Host:
         self._engine = LocalEngine(model, settings, decode)
         self._worn: Adapter | None = None
         self._turn = asyncio.Lock()
+        self._waiting: dict[Adapter | None, tuple[object, list[asyncio.Future[None]]]] = {}
+        """By adapter, the task that will put it on and the requests that wait for that."""
         self.context_length = self._engine.context_length
         self.vocabulary = model.vocabulary
         self.placeholder: int | None = getattr(model.module.config, "image_token_id", None)
 
     async def generate(self, request: Request, adapter: Adapter | None) -> Sample:
-        await self.wear(adapter)
+        admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if adapter not in self._waiting:
+            self._waiting[adapter] = asyncio.create_task(self._admit(adapter)), []
+        self._waiting[adapter][1].append(admitted)
+        await admitted
         # Nothing is awaited between there and the engine's queue, so the adapter is still on.
         return await self._engine.generate(request)
 
@@ -66,6 +72,20 @@ class Host:
         """Lets running requests end, and empties the cache."""
         async with self._turn:
             await self._engine.update(0)
+
+    async def _admit(self, adapter: Adapter | None) -> None:
+        """Lets in all who wait for one adapter, or two in use would take turns at every request."""
+        async with self._turn:
+            failure = None
+            try:
+                if adapter is not self._worn:
+                    await self._change(lambda: self._wear(adapter))
+            except Exception as error:
+                failure = error
+            for admitted in self._waiting.pop(adapter)[1]:
+                if not admitted.done():
+                    admitted.set_exception(failure) if failure else admitted.set_result(None)
+            await asyncio.sleep(0)  # They join the engine's queue before the turn passes on.
 
     async def _change(self, change: Callable[[], None]) -> None:
         await self._engine.update(0)
