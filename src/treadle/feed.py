@@ -17,6 +17,7 @@ from treadle.core.errors import EngineError, RunError, TreadleError
 from treadle.core.plugins import locate
 from treadle.core.progress import Progress
 from treadle.core.types import Skip, Version
+from treadle.core.workers import crew
 from treadle.gateway import forward
 from treadle.gateway.policy import Policy
 from treadle.policy import load_codec
@@ -149,22 +150,37 @@ class Feed:
         def closed(group: OpenGroup) -> None:
             if group.id in self._ledger.ready_groups():
                 self._admit(group.id)
+            if self.order.step:  # Such a trainer takes whatever is ready, at any moment.
+                assert self._runner is not None
+                self._skip_stale(self._runner.policy.engine.policy_version)
+
+        async def follow() -> None:
+            """The trainer goes on while every slot is taken, and nothing asks for room."""
+            while self.order.step:
+                await self._catch_up()
+                await asyncio.sleep(POLL_SECONDS)
 
         pending = scheduler.pending(self.order.config.train.group_size, self.order.epochs)
-        await scheduler.fill(pending, partial(self._wait_for_room, scheduler), closed)
+        async with crew() as tasks:
+            following = tasks.create_task(follow())
+            await scheduler.fill(pending, partial(self._wait_for_room, scheduler), closed)
+            following.cancel()
 
     async def _wait_for_room(self, scheduler: Scheduler) -> None:
-        assert self._runner is not None
-        policy, step = self._runner.policy, self.order.step
         while True:
-            if step:
-                assert isinstance(policy, Policy)
-                if (version := step()) != policy.engine.policy_version:
-                    await policy.engine.update(version)
-                self._skip_stale(policy.engine.policy_version)
+            await self._catch_up()
             if self.order.has_room(scheduler.filling, len(self.ready())):
                 return
             await asyncio.sleep(POLL_SECONDS)
+
+    async def _catch_up(self) -> None:
+        """With the trainer's step, if that is what tells the version."""
+        if self.order.step:
+            assert self._runner is not None and isinstance(self._runner.policy, Policy)
+            engine = self._runner.policy.engine
+            if (version := self.order.step()) != engine.policy_version:
+                await engine.update(version)
+            self._skip_stale(engine.policy_version)
 
     def _admit(self, id_: int) -> None:
         group, train = self._ledger.group(id_), self.order.config.train

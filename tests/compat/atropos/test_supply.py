@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import plain_logprobs, plain_model
-from outside import Served, counting_config
+from outside import Served, counting_config, until
 from treadle.core.errors import TreadleError
 from treadle.store.audit import audit
 from treadle.store.reader import read_run
@@ -78,6 +78,24 @@ async def test_the_trainer_s_step_is_the_version_and_bounds_the_queue(
     assert queued_versions(server) == [8, 8, 9, 9]
     assert (await server.call("POST", "/start_rollout", {}))[0] == 409
     assert audit(server.folder).ok
+
+
+async def test_the_version_follows_the_trainer_while_every_slot_is_taken(
+    server, settings, tmp_path
+):
+    gate = tmp_path / "gate"
+    config = counting_config(tmp_path, names=["a", "b", "slow"], gate=str(gate))  # Slow is third.
+    await server.start(config, [*settings, "rollout.concurrency=1"])
+    await server.post("/register", **TRAINER | {"batch_size": 2})
+    await next_batch(server)
+    await until(lambda: (server.status.groups["ready"], server.status.groups["open"]) == (1, 1))
+    await next_batch(server)
+    await asyncio.sleep(0.2)
+    gate.touch()
+    await until(lambda: server.status.groups["ready"])
+    with read_run(server.folder) as run:
+        last = run.group_episodes(3)[-1]
+    assert (last.task, [turn.policy_version for turn in last.record.turns]) == ("slow", [9, 9])
 
 
 async def test_a_reset_stops_the_episodes_and_the_next_trainer_gets_new_ones(
