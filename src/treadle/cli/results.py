@@ -32,9 +32,10 @@ def held_out_line(result: Evaluation) -> str:
     low, high = result.interval
     when = "the checkpoint" if result.step is None else f"step {result.step}"
     failed = f"; {result.failed} failed episodes not counted" if result.failed else ""
+    reward = f", mean reward {_reward(result):.3g}" if _is_dense(result) else ""
     return (
         f"held-out at {when}: {result.pass_rate:.0%} of {result.tasks} tasks "
-        f"(95% interval {low:.0%} to {high:.0%}){failed}"
+        f"(95% interval {low:.0%} to {high:.0%}){reward}{failed}"
     )
 
 
@@ -103,11 +104,22 @@ def then_and_now(folder: Path) -> None:
         f"{last.pass_rate:.0%} after {last.step} steps.",
         style="bold",
     )
+    if _is_dense(first) or _is_dense(last):
+        out.print(f"Mean reward: {_reward(first):.3g} before, {_reward(last):.3g} after.")
     if both := [task for task in then if task and task in now]:
         task = max(both, key=lambda task: now[task].passed - then[task].passed)
         out.print(plain(f"\nOne of them: {prompts[task]}"))
         _attempt("Before", then[task])
         _attempt("After", now[task])
+
+
+def _reward(result: Evaluation) -> float:
+    return result.metrics["reward"]
+
+
+def _is_dense(result: Evaluation) -> bool:
+    """Whether the mean reward says more than the pass rate."""
+    return abs(_reward(result) - result.pass_rate) > 1e-9
 
 
 def _attempt(title: str, record: EpisodeRecord) -> None:
