@@ -6,8 +6,10 @@ import pytest
 
 import treadle
 from helpers import scripted
+from treadle.cli.results import held_out_line
 from treadle.core.errors import EngineError, RunError, SandboxError
 from treadle.core.progress import Progress
+from treadle.envs.mix import Mix
 from treadle.gateway.call import SamplingSettings
 from treadle.rollout.evaluation import EvalSettings, Evaluator, pass_at, wilson
 from treadle.rollout.runner import Runner
@@ -111,6 +113,17 @@ async def test_a_run_whose_episodes_keep_failing_stops_with_the_cause(ledger, co
     assert not ledger.ready_groups()
 
 
+async def test_a_sound_environment_does_not_hide_a_broken_one_in_a_mix(ledger, codec):
+    outcomes = {"sound": 1.0, "broken": SandboxError("no sandbox")}
+    parts = {name: Outcomes(itertools.repeat(outcome)) for name, outcome in outcomes.items()}
+    mix = Mix(parts, dict.fromkeys(parts, 1))
+    tasks, settings = {task.id: task for task in mix.tasks()}, RolloutSettings(max_failed_groups=3)
+    ledger.add_tasks((task, "train") for task in tasks.values())
+    mixed = Scheduler(ledger, runner(codec, mix), tasks, settings, 0, Progress())
+    with pytest.raises(RunError, match=r"env\.mix\.broken keep failing: no sandbox"):
+        await mixed.collect(8, 1, "")
+
+
 async def test_a_few_tasks_that_fail_fast_do_not_stop_a_healthy_run(ledger, codec):
     async def slow(episode):
         await asyncio.sleep(0.2)
@@ -162,6 +175,13 @@ async def test_an_evaluation_counts_scored_episodes_alone(ledger, codec):
     result = await evaluator.evaluate(0)
     assert (result.pass_rate, result.failed, result.pass_at_k) == (0.75, 1, {"1": 0.75, "2": 1})
     assert ledger.evaluations() == [result] and not ledger.ready_groups()
+
+
+@pytest.mark.parametrize(("rewards", "end"), [([1, 0], "%)"), ([0.5, 0.2], "), mean reward 0.35")])
+async def test_the_held_out_line_has_the_reward_if_that_says_more(ledger, codec, rewards, end):
+    run = runner(codec, Outcomes(itertools.cycle(rewards)))
+    evaluator = Evaluator(ledger, run, TASKS, EvalSettings(), RolloutSettings(), 0, Progress())
+    assert held_out_line(await evaluator.evaluate(0)).endswith(end)
 
 
 def test_the_statistics_match_worked_values():

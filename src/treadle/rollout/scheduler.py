@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import count, islice, takewhile
@@ -35,7 +35,8 @@ class RolloutSettings(Settings):
     timeout: float = Field(3600, gt=0)
     """Seconds after which an episode counts as stalled, and fails."""
     max_failed_groups: int = Field(8, gt=0)
-    """The run stops after this many groups in a row in which every episode failed."""
+    """The run stops after this many groups in a row in which every episode failed. In a mix,
+    each environment's are counted by themselves."""
     task_order: Annotated[Literal["shuffled", "learnable"], AnyCase] = "shuffled"
     """`shuffled` takes every task once an epoch. `learnable` mostly passes over those whose
     recent episodes all passed, or all did not."""
@@ -65,9 +66,12 @@ class Scheduler:
         self._unfinished = 0
         """Episodes of those groups that are running, or waiting for a slot."""
         self._finished = asyncio.Event()
-        self._started = count()
-        self._failed: set[int] = set()
-        """The groups with no scored episode, by starting order: failures tend to finish first."""
+        self._started: dict[str, Iterator[int]] = defaultdict(count)
+        self._failed: dict[str, set[int]] = defaultdict(set)
+        """The groups with no scored episode, by starting order: failures tend to finish first.
+
+        For each environment of a mix, or the sound ones would hide one that is broken.
+        """
         self._causes: deque[str] = deque(maxlen=100)
         self._warned: set[str] = set()
 
@@ -114,10 +118,10 @@ class Scheduler:
     def part_of(self, task: str) -> str:
         return part_of(self._runner.env, task)
 
-    def failing(self) -> RunError:
+    def failing(self, part: str = "") -> RunError:
         """The error for a run that cannot go on, with the commonest recent cause."""
         [(cause, _)] = Counter(self._causes or ["their tasks are gone"]).most_common(1)
-        return RunError(f"episodes keep failing: {cause}")
+        return RunError(f"episodes {part and f'of env.mix.{part} '}keep failing: {cause}")
 
     @cached_property
     def _curriculum(self) -> Curriculum:
@@ -125,7 +129,8 @@ class Scheduler:
         return Curriculum(self._ledger, self._runner.env, self._tasks, self._seed, learnable)
 
     async def _fill(self, group: OpenGroup) -> None:
-        place = next(self._started)
+        part = self.part_of(group.task)
+        place = next(self._started[part])
         task = self._tasks.get(group.task)  # It may have broken since the group was opened.
         earlier = self._ledger.group_episodes(group.id)
         done = {e.slot for e in earlier if e.record.reward is not None}
@@ -140,9 +145,9 @@ class Scheduler:
         scores = self._scores(group, task)
         self._ledger.close_group(group, scores)
         if task is not None and not scores:
-            self._failed.add(place)
-            if _streak(self._failed, place) >= self._settings.max_failed_groups:
-                raise self.failing()
+            self._failed[part].add(place)
+            if _streak(self._failed[part], place) >= self._settings.max_failed_groups:
+                raise self.failing(part)
 
     async def _attempt(self, group: OpenGroup, task: Task, slot: int) -> None:
         for attempt in range(self._settings.retries + 1):
