@@ -21,7 +21,7 @@ from treadle.core.progress import Progress
 from treadle.core.types import Split, Step, Task, Version
 from treadle.envs.base import Env
 from treadle.envs.loading import load_env, usable_tasks
-from treadle.envs.mix import part_of
+from treadle.envs.mix import Mix, part_of
 from treadle.envs.terminal.env import Terminal
 from treadle.gateway.forward import Forward
 from treadle.gateway.policy import Policy
@@ -207,6 +207,9 @@ async def open_run(
                 f"{'no' if needs == 'eval' else 'every'} task of {len(found)} is held out; "
                 "see eval.tasks, eval.max_share and eval.subset"
             )
+        if needs == "train" and isinstance(env, Mix):
+            for part in sorted(env.parts.keys() - set(map(splitter.part, tasks["train"]))):
+                raise ConfigError(f"env.mix.{part}: every task is held out; see eval.max_share")
 
         workers = None
         if config.ray.address:

@@ -119,6 +119,7 @@ async def test_a_mix_trains_and_groups_that_teach_nothing_are_replaced_within_a_
         ("env.mix.easy.name=conversations", r"env\.mix\.easy: .*needs a JSON Lines file"),
         ("env.mix.easy.options.count=0", r"env\.mix\.easy: Easy has no tasks"),
         ("env.mix.easy.options.broken=true", r"env\.mix\.easy: no task is usable"),
+        ("eval={tasks: 10, max_share: 1}", r"env\.mix\.easy: every task is held out"),
     ],
 )
 async def test_a_mistake_in_a_mix_is_named(config, tmp_path, override, message):
