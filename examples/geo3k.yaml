@@ -20,6 +20,7 @@ train:
   steps: 10
   group_size: 8
   groups_per_step: 4
+  skip_equal_scores: false # Looking for other groups would cost two seconds an image.
   learning_rate: 1.0e-3
   lora:
     rank: 8

@@ -8,11 +8,20 @@ from pathlib import Path
 import pytest
 
 from helpers import MODEL, save_tiny_model, save_tiny_vision_model
+from treadle.core.files import storable
 from treadle.engines.base import EngineSettings
 from treadle.tokens.codec import ChatCodec
 
 BASE_ARCHIVE = Path(__file__).parent.parent / ".cache" / "base.tar"
 SHM = Path("/dev/shm")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot send captured output that holds a lone surrogate, as some tests' does."""
+    report = yield
+    report.sections = [(title, storable(text)) for title, text in report.sections]
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -214,6 +214,7 @@ async def test_a_sharded_run_loses_a_process_and_one_alone_resumes_it(fleet, tin
         tmp_path / "run",
     )
     keys = ["train.lora=null", "eval.tasks=2", "engine.kind=vllm", f"engine.urls={server.url}"]
+    keys += ["train.overlap=false"]  # So that every group is of the newest weights.
     sharded = load_config(path, [*keys, "train.processes=2", "train.sharded=true"])
     with pytest.raises(RunError, match=r"^trainer process 1 failed: it was killed"):
         await run.train(sharded, folder, Killer())
