@@ -170,6 +170,7 @@ def main():
     else:  # TRL trains every group, so treadle must too. The first step warms up.
         steps = (asked.steps or 4) + 1
         overrides = [f"train.steps={steps}", "eval.every=null", "train.skip_equal_scores=false"]
+    overrides.append("train.checkpoint_every=1000")  # TRL writes none either.
 
     results = []
     for name, system in ("treadle", with_treadle), ("TRL", with_trl):

@@ -21,7 +21,7 @@ train:
     rank: 8
     alpha: 16
     targets: [q_proj, v_proj, o_proj, down_proj]
-  tokens_per_pass: 1024
+  tokens_per_pass: 320
 
 eval:
   tasks: 64

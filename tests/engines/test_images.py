@@ -92,7 +92,8 @@ def train(tmp_path, tiny_vision):
 async def test_a_vision_model_learns_on_policy_through_a_server(
     fleet, train, tiny_vision, kind, lora
 ):
-    status = await train(await fleet.start(kind, tiny_vision), f"train.lora={lora}")
+    server = await fleet.start(kind, tiny_vision)
+    status = await train(server, f"train.lora={lora}", "train.overlap=false")
     assert [step.metrics["grad_norm"] > 0 for step in status.steps] == [True, True]
     assert max(step.metrics["logprob_gap_max"] for step in status.steps) < 1e-3
 

@@ -11,6 +11,7 @@ from treadle.core.types import Filters
 from treadle.engines import stops
 from treadle.engines.base import EngineSettings, Request
 from treadle.engines.local import filters
+from treadle.engines.local.batch import _draw
 from treadle.engines.local.engine import LocalEngine
 from treadle.engines.local.model import LocalModel, pick_dtype
 
@@ -168,3 +169,13 @@ def test_a_model_that_would_be_silently_wrong_is_refused(tmp_path, kind, options
 def test_bfloat16_is_chosen_only_where_the_cpu_has_it(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert pick_dtype("auto", torch.device("cpu")) == dtype
+
+
+def test_a_draw_is_the_token_at_which_the_running_sum_reaches_it():
+    torch.manual_seed(0)
+    odds = torch.rand(200, 1000) * (torch.rand(200, 1000) < 0.3)
+    odds[:, :300] = 0
+    draws = torch.rand(200, 1, dtype=torch.float64)
+    draws[:2, 0] = torch.tensor([1e-300, 1.0], dtype=torch.float64)
+    sums = odds.double().cumsum(-1)
+    assert _draw(odds, draws).equal(torch.searchsorted(sums, draws * sums[:, -1:]))

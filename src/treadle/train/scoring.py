@@ -86,7 +86,8 @@ class _Softmax(torch.autograd.Function):
     def forward(
         context: Any, logits: Tensor, temperatures: Tensor, rows: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
+        scaled = logits if (temperatures == 1).all() else logits.float() / temperatures[:, None]
+        logprobs = scaled.log_softmax(-1, dtype=torch.float32)
         entropy = -logprobs.exp().mul_(logprobs).sum(-1)
         context.set_materialize_grads(False)
         context.save_for_backward(logprobs, entropy, temperatures, rows, labels)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from treadle.core.types import Filters, FinishReason
@@ -20,6 +21,7 @@ PROMPT_TOKENS_PER_PASS = 1024
 """Long prompts are read in pieces, to bound memory and let other replies go on meanwhile."""
 
 _NEUTRAL = Filters()
+_STRETCH = 128
 
 
 class Stream:
@@ -43,7 +45,7 @@ class Stream:
         return "length" if len(ids) >= request.max_tokens else None
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def advance(model: LocalModel, cache: PrefixCache, streams: Sequence[Stream]) -> int:
     """Samples a token for each stream that has read its prompt. Returns the tokens computed."""
     rows: dict[Node, int] = {}
@@ -111,19 +113,43 @@ def _block(
     return attention.Block(keys, positions.numel(), lambda: positions[:, :, None] - columns)
 
 
+def _draw(odds: Tensor, draws: Tensor) -> Tensor:
+    """The token at which each row's running sum reaches its draw, a share in (0, 1].
+
+    It finds the stretch of the vocabulary first, so as not to add up all of it in float64.
+    """
+
+    def reach(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        sums = weights.cumsum(-1, dtype=torch.float64)
+        goal = share * sums[:, -1:]
+        index = torch.searchsorted(sums, goal).clamp(max=sums.shape[1] - 1)
+        left = 1 - (sums.gather(1, index) - goal) / weights.gather(1, index)
+        return index, left.clamp(1e-12, 1)
+
+    if short := -odds.shape[1] % _STRETCH:
+        odds = pad(odds, (0, short))
+    stretches = odds.unflatten(1, (-1, _STRETCH))
+    stretch, share = reach(stretches.sum(-1), draws)
+    within, _ = reach(stretches.take_along_dim(stretch[:, :, None], 1)[:, 0], share)
+    return stretch * _STRETCH + within
+
+
 def _sample(model: LocalModel, logits: Tensor, streams: Sequence[Stream]) -> None:
     temperatures = model.tensor([[s.request.temperature] for s in streams], torch.float32)
     greedy = temperatures == 0
-    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1)).log_softmax(-1)
+    scaled = logits.float()
+    if any(stream.request.temperature != 1 for stream in streams):
+        scaled = scaled / temperatures.masked_fill(greedy, 1)
+    logprobs = scaled.log_softmax(-1)
     odds = logprobs.exp()
     for row, stream in enumerate(streams):
         if stream.request.filters != _NEUTRAL:
             odds[row] = filters.odds(logits[row].float(), stream.request, stream.ids)
     # Each stream draws from its own generator, so a reply does not depend on its batch mates.
     draws = model.tensor([[1 - s.random.random()] for s in streams], torch.float64)
-    cumulative = odds.cumsum(-1, dtype=torch.float64)
-    drawn = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
-    tokens = torch.where(greedy, odds.argmax(-1, keepdim=True), drawn)
+    tokens = _draw(odds, draws)
+    if greedy.any():
+        tokens = torch.where(greedy, odds.argmax(-1, keepdim=True), tokens)
     chosen = logprobs.gather(-1, tokens.clamp(max=logprobs.shape[-1] - 1))
     if not chosen.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")

@@ -11,6 +11,7 @@ from treadle.engines.base import Decode, EngineSettings, Export, Request, Sample
 from treadle.engines.local.batch import Stream, advance
 from treadle.engines.local.cache import PrefixCache
 from treadle.engines.local.model import LocalModel
+from treadle.engines.local.packed import PackedWeights
 
 
 class LocalEngine:
@@ -28,6 +29,7 @@ class LocalEngine:
         else:
             budget = 2048 << 20
         self._model = model
+        self._packed = PackedWeights(model.module)
         self._decode = decode
         self._max_batch = settings.max_batch
         self._cache = PrefixCache(budget // model.cache_bytes_per_token)
@@ -55,6 +57,7 @@ class LocalEngine:
             if self._worker is not None:
                 await asyncio.wait([self._worker])
             self._drop_cache()
+            self._packed.forget_trained()
             self.policy_version = version
 
     async def _work(self) -> None:

@@ -99,6 +99,7 @@ class Sight:
             self._bytes -= _size(*self._seen.popitem(last=False))
         return self._seen[url]
 
+    @torch.inference_mode(False)  # The trainer uses the features too.
     @torch.no_grad()
     def _encode(self, url: str) -> list[Patch]:
         inner, device = self._module.model, self._module.device
