@@ -15,6 +15,7 @@ from treadle.gateway.call import SamplingSettings
 from treadle.gateway.session import Session
 from treadle.tokens.codec import ChatCodec
 from treadle.tokens.settings import TemplateSettings
+from treadle.tokens.vision import Vision
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHOWN = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
@@ -129,6 +130,25 @@ async def test_a_tool_can_show_an_image_and_a_correction_keeps_the_earlier_ones(
 async def test_images_count_against_the_context(seeing):
     with pytest.raises(ContextOverflow):
         await session(seeing, max_context=64).chat([showing(*[A] * 8)])
+
+
+@pytest.mark.parametrize(("room", "processed"), [(2, [A, B]), (1, [A, B, A])], ids=["2", "1"])
+def test_an_image_is_processed_once_for_its_ids_and_its_pixels_while_there_is_room(
+    tiny_vision, monkeypatch, room, processed
+):
+    vision, opened = Vision(str(tiny_vision), {}), []
+    expected = vision.processor(text=["<image>"], images=[[open_image(A)]], return_tensors="pt")
+    size = expected["pixel_values"].nbytes + expected["pixel_attention_mask"].nbytes
+    monkeypatch.setattr("treadle.tokens.vision._WAITING_BYTES", room * size)
+    monkeypatch.setattr(
+        "treadle.tokens.vision.open_image", lambda url: opened.append(url) or open_image(url)
+    )
+    vision.expand(vision.processor.tokenizer.encode("<image>" * 3), [A, B, A])
+    vision.pixels(B)
+    pixels = vision.pixels(A)
+    assert opened == processed
+    assert pixels.keys() == {"pixel_values", "pixel_attention_mask"}
+    assert all(t.dtype == expected[k].dtype and t.equal(expected[k]) for k, t in pixels.items())
 
 
 async def test_smolvlm_s_ids_are_its_own_processor_s():

@@ -11,6 +11,7 @@ from treadle.core.plugins import hint
 from treadle.core.types import Picture
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_WAITING_BYTES = 256 << 20
 
 
 class Vision:
@@ -20,28 +21,20 @@ class Vision:
         self._model = model
         self._options = options
         self._ids = lru_cache(256)(self._expansion)
-        self._lock = threading.Lock()  # A group's episodes all come at once with one image.
+        self._waiting: dict[str, dict[str, Any]] = {}
+        """By URL, oldest first: pixels that were made along with ids, until they are asked for."""
+        # A group's episodes all come at once with one image, each in a thread of its own.
+        self._loading, self._expanding = threading.Lock(), threading.Lock()
 
     @property
     def token(self) -> str:
         """What a chat template writes for an image."""
         return str(self.processor.image_token)
 
-    @cached_property
+    @property
     def processor(self) -> Any:
-        from transformers import AutoProcessor
-
-        try:
-            processor = AutoProcessor.from_pretrained(self._model)
-        except Exception as error:
-            raise ModelError(
-                f"model: cannot load the image processor of {self._model!r}: {describe(error)}"
-            ) from error
-        # transformers would go on without an option that it does not know.
-        known = list(processor.image_processor.valid_kwargs.__annotations__)
-        for name in self._options.keys() - known:
-            raise ConfigError(f"template.images: there is no option {name}{hint(name, known)}")
-        return processor
+        with self._loading:  # From Python 3.12 on, `cached_property` has no lock of its own.
+            return self._processor
 
     def expand(
         self, ids: Sequence[int], urls: Sequence[str], room: int = 1 << 30
@@ -56,7 +49,7 @@ class Vision:
         for place, url in zip(places, urls, strict=True):
             expanded += ids[done:place]
             start, done = len(expanded), place + 1
-            with self._lock:
+            with self._expanding:
                 expanded += self._ids(url)
             pictures.append(Picture(url, start, len(expanded), placeholder))
             if len(expanded) > room:
@@ -65,24 +58,53 @@ class Vision:
 
     def pixels(self, url: str) -> dict[str, Any]:
         """The tensors that the model's image encoder takes."""
-        inputs = self._process(url, "pt")
-        return {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
+        from transformers import BatchFeature
+
+        arrays = self._waiting.pop(url, None) or self._process(url)[1]
+        return dict(BatchFeature(arrays, tensor_type="pt"))
+
+    @cached_property
+    def _processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        try:
+            processor = AutoProcessor.from_pretrained(self._model)
+        except Exception as error:
+            raise ModelError(
+                f"model: cannot load the image processor of {self._model!r}: {describe(error)}"
+            ) from error
+        # transformers would go on without an option that it does not know.
+        known = list(processor.image_processor.valid_kwargs.__annotations__)
+        for name in self._options:
+            if name not in known:
+                raise ConfigError(f"template.images: there is no option {name}{hint(name, known)}")
+        return processor
 
     def _expansion(self, url: str) -> list[int]:
-        return list(self._process(url, "np")["input_ids"][0].tolist())
+        ids, self._waiting[url] = self._process(url)
+        size = 0
+        # Over a copy, because the engine's thread may take an entry meanwhile.
+        for kept, arrays in reversed(self._waiting.copy().items()):
+            size += sum(getattr(array, "nbytes", 0) for array in arrays.values())
+            if size > _WAITING_BYTES:
+                self._waiting.pop(kept, None)
+        return ids
 
-    def _process(self, url: str, tensors: str) -> Any:
+    def _process(self, url: str) -> tuple[list[int], dict[str, Any]]:
+        """An image's ids, and its pixels as NumPy arrays, which need no torch."""
         processor = self.processor
         try:
-            return processor(
+            inputs = processor(
                 text=[self.token],
                 images=[[open_image(url)]],
                 add_special_tokens=False,
-                return_tensors=tensors,
+                return_tensors="np",
                 **self._options,
             )
         except ValueError as error:  # Some refuse a sliver of an image.
             raise RequestError(f"the model cannot take this image: {describe(error)}") from error
+        arrays = {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
+        return inputs["input_ids"][0].tolist(), arrays
 
 
 def load_vision(model: str, tokenizer: Any, options: Mapping[str, Any]) -> Vision | None:
