@@ -2,7 +2,7 @@ import difflib
 
 import pytest
 
-from treadle.agents.tools.edits import apply_hunk, diff, parse_patch, replace
+from treadle.agents.tools.edits import apply_hunk, diff, new_file, parse_patch, replace
 from treadle.agents.tools.workspace import ToolError
 
 CODE = "def f():\n    return 1\n\ndef g():\n    return 1\n"
@@ -74,6 +74,7 @@ def test_where_a_hunk_goes(hunks, edited):
     [
         ("-    return 1", "2 places"),
         ("-return", "0 places"),
+        ("@@ def h(): @@\n+    a", "no place"),
         ("*** Rename File: a", "is not an Update"),
         ("*** Move File: a", "from -> to"),
         ("*** Add File:", "expected"),
@@ -82,6 +83,17 @@ def test_where_a_hunk_goes(hunks, edited):
 def test_a_faulty_patch(hunks, problem):
     with pytest.raises(ToolError, match=problem):
         patched(CODE, hunks)
+
+
+def test_an_added_file_loses_no_line():
+    def added(lines):
+        [section] = parse_patch(f"*** Add File: f\n{lines}\n*** End Patch")
+        return new_file(section.hunks)
+
+    assert (added(""), added("+a\n\n+b\n")) == ("", "a\n\nb\n")
+    for lines in ("a", "+a\n b", "+a\n- b"):
+        with pytest.raises(ToolError, match=r"does not start with \+"):
+            added(lines)
 
 
 def test_a_diff_has_the_file_s_own_line_numbers_and_a_bound():

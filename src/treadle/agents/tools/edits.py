@@ -82,16 +82,30 @@ def parse_patch(patch: str) -> list[Section]:
             hunks[-1].lines.append(line if line.startswith((" ", "-", "+")) else f" {line}")
     if not sections:
         raise ToolError("patch: it names no file. Start with: *** Update File: path")
+    for section in sections:
+        for hunk in section.hunks:
+            while hunk.lines[-1:] == [" "]:  # A blank line before the next header is not context.
+                hunk.lines.pop()
     return sections
 
 
+def new_file(hunks: Iterable[Hunk]) -> str:
+    """The text of an added file. Only a blank line may go without its `+`."""
+    lines = [line for hunk in hunks for line in hunk.lines]
+    for line in lines:
+        if line.strip() and not line.startswith("+"):
+            raise ToolError(f"The line {line.strip()!r:.80} does not start with +.")
+    text = "\n".join(line[1:] for line in lines)
+    return text and text.removesuffix("\n") + "\n"
+
+
 def apply_hunk(text: str, hunk: Hunk) -> str:
-    """A hunk with no old lines goes below its hint, or else at the end."""
-    while hunk.lines[-1:] == [" "]:  # A blank line between hunks is not context.
-        hunk = Hunk(hunk.hint, hunk.lines[:-1])
+    """A hunk with no old lines goes below its hint, or at the end if it has none."""
     lines, wanted = text.split("\n"), hunk.side(" -")
     hinted = next((n for n, line in enumerate(lines) if hunk.hint and hunk.hint in line), None)
     if not wanted:
+        if hunk.lines and hunk.hint and hinted is None:
+            raise ToolError(f"No line holds {hunk.hint!r:.80}, so the new lines have no place.")
         start = len(lines) - (not lines[-1]) if hinted is None else hinted + 1
     else:
         starts = _find(lines, wanted, str) or _find(lines, wanted, _squeeze)
@@ -162,7 +176,8 @@ def _splice(
 
 
 def _find(lines: Sequence[str], wanted: Sequence[str], key: Callable[[str], str]) -> list[int]:
-    """Where runs of `wanted` start, none overlapping another. It takes linear time."""
+    """Where runs of `wanted` start, none overlapping another."""
+    # Searching a string takes linear time. Each line is framed, so that only whole ones match.
     haystack, needle = ("".join(f"\n^{key(line)}\n" for line in run) for run in (lines, wanted))
     starts, line = [], 0
     for gap in haystack.split(needle)[:-1] if wanted else ():

@@ -81,8 +81,7 @@ class _Plan:
                 raise ToolError("No line starts with - or +.")
             await self.edit(path, lambda text: reduce(edits.apply_hunk, hunks, text))
         elif section.verb == "Add":
-            text = "\n".join(line for hunk in hunks for line in hunk.side("+"))
-            await self._change("files_created", path, None, text and text.removesuffix("\n") + "\n")
+            await self._change("files_created", path, None, edits.new_file(hunks))
         elif section.verb == "Delete":
             await self._change("files_deleted", path, await self._read(path), None)
         else:
