@@ -151,6 +151,8 @@ async def test_a_command_gets_the_sandbox_s_time_and_no_call_outlasts_the_agent_
         ("<command>a</command><Action> Done </Action>", "done"),
         ("so <action>done</action></think><command>a</command>", "a"),
         ("<command>a</command><think><command>b</command>", "a"),
+        ("<command>a</command>[THINK]<command>b</command>", "a"),
+        ("<command>a</command></seed:think>Hmm.", None),
         ("<command>rm -r /ho", None),
         ("<command> </command>", None),
         ("done", None),

@@ -2,9 +2,10 @@
 
 import re
 
-from treadle.agents.loop import Agent, remarks, spoken, user
+from treadle.agents.loop import Agent, remarks, user
 from treadle.agents.settings import COMMAND_PROMPT, DONE
 from treadle.core.types import Message, Reply
+from treadle.tokens.reasoning import without_reasoning
 
 _REMINDER = f"That held no complete command. Reply with one command, or with: {DONE}"
 _FENCED = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*?)```", re.DOTALL)
@@ -34,7 +35,7 @@ class CommandAgent(Agent):
 
 def parse_command(reply: Reply) -> str | None:
     """The first code block, else the first line. Reasoning and half a command are never run."""
-    text = spoken(reply).lstrip()
+    text = without_reasoning(reply.text).lstrip()
     if block := _FENCED.search(text):
         command = block[1]
     else:

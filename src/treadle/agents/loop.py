@@ -101,11 +101,6 @@ def user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def spoken(reply: Reply) -> str:
-    """The reply without any reasoning, even if that is unopened, unclosed or not at the start."""
-    return reply.text.rpartition("</think>")[2].partition("<think>")[0]
-
-
 def remarks(result: CommandResult) -> list[str]:
     """What befell a command that its own output does not say."""
     lines = [f"[stopped at the {result.stopped} limit]"] if result.stopped else []

@@ -2,9 +2,10 @@
 
 import re
 
-from treadle.agents.loop import Agent, remarks, spoken, user
+from treadle.agents.loop import Agent, remarks, user
 from treadle.agents.settings import DONE
 from treadle.core.types import Message, Reply
+from treadle.tokens.reasoning import without_reasoning
 
 MAX_OUTPUT = 50_000
 """Characters shown, from the start."""
@@ -46,7 +47,7 @@ class TaggedAgent(Agent):
 
 def parse_command(reply: Reply) -> str | None:
     """`done` if the reply says so anywhere outside its reasoning, else its last command."""
-    text = spoken(reply)
+    text = without_reasoning(reply.text)
     if _DONE.search(text):
         return DONE
     commands: list[str] = _COMMAND.findall(text)

@@ -18,6 +18,13 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return "", text
 
 
+def without_reasoning(text: str) -> str:
+    """What is left to act on, even if the reasoning is unopened, unclosed or not at the start."""
+    for opener, closer in TAGS.items():
+        text = text.rpartition(closer)[2].partition(opener)[0]
+    return text
+
+
 def opened_by(prompt: str) -> str:
     """The tag that ends `prompt`, if the template starts the reasoning for the model."""
     return next((opener for opener in TAGS if prompt.rstrip().endswith(opener)), "")
