@@ -117,6 +117,12 @@ def test_a_format_that_is_not_the_template_s_is_explained_in_its_place():
     assert "<tool_call>" not in text
 
 
+def test_an_option_that_the_template_does_not_read_is_named(caplog):
+    codec_for("qwen3", options={"enable_thinking": False, "enable_thinkng": False})
+    [warning] = caplog.messages
+    assert re.fullmatch(r"template.options.enable_thinkng .*did you mean enable_thinking.", warning)
+
+
 def test_a_template_that_edits_a_message_has_not_dropped_it():
     codec = codec_for("", CHATML.replace("m.content", "m.content.replace('/no_think', '')"))
     assert "a  b" in codec.decode(codec.start(Prompt([user("a /no_think b")])))

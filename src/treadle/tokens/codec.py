@@ -4,6 +4,7 @@ Two invariants: a sampled reply is never rendered again, and text from a user or
 becomes a control token.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +12,15 @@ from typing import Any
 
 from treadle.core.errors import ContextOverflow, ModelError, RequestError, describe
 from treadle.core.messages import pieces, urls_in
+from treadle.core.plugins import hint
 from treadle.core.types import Message, Picture, Turn
 from treadle.tokens.literals import Literals
 from treadle.tokens.reasoning import missing_closer, opened_by, split_reasoning
 from treadle.tokens.settings import TemplateSettings
 from treadle.tokens.template import IMAGE, Prompt, Template
 from treadle.tokens.vision import Vision, load_vision
+
+log = logging.getLogger(__name__)
 
 
 class ChatCodec:
@@ -34,6 +38,9 @@ class ChatCodec:
         self._literals = Literals(tokenizer)
         close = self._literals.control.match(self.template.closing().lstrip())
         self._close = close[0] if close else None
+        for name in sorted(self.settings.options.keys() - self.template.words):
+            nearest = hint(name, self.template.words)
+            log.warning("template.options.%s has no effect on this chat template%s", name, nearest)
 
     @classmethod
     def load(cls, model: str, settings: TemplateSettings | None = None) -> "ChatCodec":
@@ -70,7 +77,7 @@ class ChatCodec:
         merged = {**asked, **own} if fixed else {**own, **asked}
         options = {}
         for name, value in merged.items():
-            if not self.template.reads(name):
+            if name not in self.template.words:
                 continue
             if self.template.accepts(name, value):
                 options[name] = value

@@ -62,7 +62,8 @@ class Template:
         self._tokenizer = tokenizer
         self._vision = vision
         self.source = str(tokenizer.chat_template)
-        self._words = frozenset(re.findall(r"\w+", self.source))
+        self.words = frozenset(re.findall(r"\w+", self.source))
+        """Among them is every variable that the template reads."""
         self._as_parts = self._arguments_as_text = False
         self._short_ids = "[TOOL_CALLS]" in self.source
         self._as_parts = NONCE not in self._try([_say("user", NONCE)])
@@ -82,9 +83,6 @@ class Template:
         # A list that asks for calls in a form that we cannot read would be worse than none.
         readable = own is not None or re.search(self.tool_format.opener, listing) is not None
         self.lists_tools = readable and NONCE in listing
-
-    def reads(self, option: str) -> bool:
-        return option in self._words
 
     def accepts(self, option: str, value: Any) -> bool:
         return bool(self._try([_say("user")], options={option: value}))
