@@ -194,10 +194,11 @@ async def test_a_body_is_read_as_people_send_it_or_refused_with_the_cause(start)
         assert (await gateway.post(CHAT.replace("/s/", f"/{name}/"), HELLO))[0] == 400
 
 
-async def test_a_token_is_needed_off_loopback_and_then_on_every_route_but_health(start):
+@pytest.mark.parametrize("ending", ["", "\r\n"])
+async def test_a_token_is_needed_off_loopback_and_then_on_every_route_but_health(start, ending):
     with pytest.raises(ConfigError, match="needs a token"):
-        http.listen("0.0.0.0", 0, None)
-    gateway = await start(repeat("ok"), token="secret")
+        http.listen("0.0.0.0", 0, ending or None)
+    gateway = await start(repeat("ok"), token=f"secret{ending}")
     for headers, status in [
         ({}, 401),
         ({"Authorization": "Bearer wrong"}, 401),

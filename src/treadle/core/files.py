@@ -27,4 +27,4 @@ def storable(text: str) -> str:
 
 def cache_folder() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TREADLE_CACHE") or caches / "treadle").resolve()
+    return Path(os.environ.get("TREADLE_CACHE") or caches / "treadle").expanduser().resolve()

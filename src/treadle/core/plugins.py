@@ -12,6 +12,10 @@ from typing import Any
 from treadle.core.errors import ConfigError, describe
 from treadle.core.hashing import digest
 
+_PREFIX = "_treadle_user_"
+"""Starts the name of each module that is the user's."""
+_NAMES = ("__name__", "__package__")
+
 
 def resolve(key: str, name: str, built_in: Mapping[str, Any]) -> Any:
     """The object that the config key `key` names."""
@@ -45,10 +49,6 @@ def locate(error: BaseException) -> str:
     return describe(error) + (places[-1] if places else "")
 
 
-_PREFIX = "_treadle_user_"
-_NAMES = ("__name__", "__package__")
-
-
 def _import(key: str, file: Path) -> ModuleType:
     # Named by path, so that a user's `random.py` replaces nothing.
     name = _PREFIX + digest(str(file))[:12]
@@ -61,7 +61,7 @@ def _import(key: str, file: Path) -> ModuleType:
     sys.path.append(str(file.parent))  # It may import its neighbours.
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may parse arguments as it is imported.
         del sys.modules[name]
         raise ConfigError(f"{key}: importing {file} failed: {locate(error)}") from error
     return module

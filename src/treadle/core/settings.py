@@ -75,7 +75,7 @@ def _check_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("should be a URL such as http://127.0.0.1:8000")
-    if parts.username or parts.query or parts.fragment:
+    if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("should have no login or query (a key goes in api_key_env)")
     return url.rstrip("/")
 
