@@ -182,7 +182,7 @@ async def test_a_model_or_template_that_cannot_show_an_image_says_so(codec, tiny
 @pytest.mark.parametrize(
     ("messages", "problem"),
     [
-        ([user([{"type": "image_url", "image_url": "http://127.0.0.1/a.png"}])], "data URL"),
+        ([user([{"type": "image_url", "image_url": "a.png"}])], "data URL"),
         ([showing("x", "data:image/png;base64,abcde")], r"content\[1\].*base64"),
         ([showing(join_url("image/png", b"<svg/>"))], "not an image"),
         ([showing(join_url("image/png", image_bytes(A)[:200]))], "damaged"),

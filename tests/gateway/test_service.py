@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import socket
 import sqlite3
 from itertools import repeat
 
@@ -17,7 +18,6 @@ from treadle.store.audit import audit
 CHAT = "/v1/sessions/s/chat/completions"
 HELLO = {"messages": [user("Hi")]}
 AGAIN = {"messages": [user("Hi"), {"role": "assistant", "content": "ok"}, user("More")]}
-IMAGE = "http://127.0.0.1:9/a.png"
 
 
 def hold(gateway):
@@ -156,12 +156,6 @@ def nested(depth):
             HELLO | {"tools": [{"function": {"name": "a", "parameters": nested(70)}}]},
             "tools[0]: it is nested deeper",
         ),
-        (
-            "chat/completions",
-            {"messages": [user([{"type": "image_url", "image_url": {"url": IMAGE}}])]},
-            "messages[0].content[0]",
-        ),
-        ("responses", {"input": [user([{"type": "input_image", "image_url": IMAGE}])]}, "input[0]"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "input[0]"),
         ("responses", {"input": "a", "tools": [{"type": "local_shell"}]}, "tools[0]"),
         ("messages", {"messages": [user([{"type": "image"}])]}, "messages[0].content[0]"),
@@ -175,6 +169,23 @@ async def test_a_bad_request_names_its_field(start, path, body, named):
     assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
     assert named in answer["error"]["message"]
     assert (answer.get("type") == "error") == (path == "messages")
+
+
+async def test_an_image_s_url_is_refused_and_never_fetched(start):
+    gateway = await start()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"{http.url_of(listener)}/a.png"
+        for path, key, part in [
+            ("chat/completions", "messages", {"type": "image_url", "image_url": {"url": url}}),
+            ("responses", "input", {"type": "input_image", "image_url": url}),
+            ("messages", "messages", {"type": "image", "source": {"type": "url", "url": url}}),
+        ]:
+            status, answer = await gateway.post(f"/v1/sessions/s/{path}", {key: [user([part])]})
+            assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
+            assert answer["error"]["message"].startswith(f"{key}[0].content[0]: an image must be")
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
 
 
 async def test_a_body_is_read_as_people_send_it_or_refused_with_the_cause(start):
