@@ -22,6 +22,8 @@ MAX_VARIABLE_BYTES = 120_000
 
 
 class Access:
+    """Serves the session, and keeps count of the program's calls and time."""
+
     def __init__(self, session: Session, sandbox: Sandbox, max_calls: float = math.inf) -> None:
         self.name = secrets.token_hex(16)
         """Unguessable, because sandboxes that share the machine's network share its ports."""

@@ -11,11 +11,7 @@ from treadle.sandbox.base import CommandResult, Sandbox
 
 
 async def act(
-    episode: Episode,
-    sandbox: Sandbox,
-    prompt: str,
-    settings: AgentSettings,
-    seconds: float,
+    episode: Episode, sandbox: Sandbox, prompt: str, settings: AgentSettings, seconds: float
 ) -> None:
     """Returns when the program ends, or has been stopped for its turns, its time or our fault."""
     if len(prompt.encode(errors="replace")) > MAX_VARIABLE_BYTES:
@@ -28,27 +24,31 @@ async def act(
         result = await access.run(_command(settings, f"{root}/{access.name}", prompt), seconds)
     _blame(result, session, access.refusal)
     episode.messages = session.tree.conversation(len(session.turns) - 1)
+    out_of_turns = access.calls > settings.max_turns
     episode.metrics.update(
         said_done=not result.exit_code,
-        crashed=bool(result.exit_code and not result.stopped),
-        out_of_turns=access.calls > settings.max_turns,
-        out_of_time=result.stopped == "time" and access.calls <= settings.max_turns,
+        crashed=_crashed(result),
+        out_of_turns=out_of_turns,
+        out_of_time=result.stopped == "time" and not out_of_turns,  # Either stops it the same way.
         context_overflow=access.overflowed,
     )
+
+
+def _crashed(result: CommandResult) -> bool:
+    return bool(result.exit_code and not result.stopped)
 
 
 def _blame(result: CommandResult, session: Session, refusal: Exception | None) -> None:
     """Raises unless how the program ended can be put down to the model."""
     if session.fault:
         raise session.fault
-    crashed = result.exit_code and not result.stopped
-    if crashed and session.abandoned:
+    if _crashed(result) and session.abandoned:
         raise EngineError("agent.command gave up waiting for the engine")
     if not session.turns:
         cause = refusal or last_words(result.output, 6)
         how = "ran out of time" if result.stopped else f"ended with status {result.exit_code}"
         raise TaskError(f"agent.command {how} without a reply from the model: {cause}")
-    if crashed and isinstance(refusal, RequestError):
+    if _crashed(result) and isinstance(refusal, RequestError):
         raise TaskError(f"agent.command ended on a request that treadle refused: {refusal}")
 
 

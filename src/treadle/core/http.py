@@ -1,6 +1,7 @@
 """What treadle's HTTP servers share: who may call them, how a body is read, how they listen."""
 
 import base64
+import codecs
 import hmac
 import ipaddress
 import socket
@@ -67,7 +68,7 @@ async def read_body(request: web.Request, limit_mb: int = MAX_BODY_MB) -> bytes:
         body = _inflate(body, encoding, limit + 1)
     if len(body) > limit:
         raise too_large
-    return body.removeprefix(b"\xef\xbb\xbf")
+    return body.removeprefix(codecs.BOM_UTF8)
 
 
 async def read_json(request: web.Request, kind: type[T], empty: bytes = b"") -> T:

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 LIMIT_MB = 24
 MAX_PIXELS = 32_000_000
 FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
-_ORIENTATION = 0x0112
 
 
 def data_url(data: bytes) -> str:
@@ -21,7 +20,7 @@ def data_url(data: bytes) -> str:
 
     Engines disagree on transparency, depth and a photo's orientation, so all are settled here.
     """
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
     if len(data) > LIMIT_MB << 20:
         raise RequestError(f"the image is larger than the limit of {LIMIT_MB} MiB")
@@ -31,7 +30,7 @@ def data_url(data: bytes) -> str:
         if image.width * image.height > MAX_PIXELS:
             raise too_large
         image.load()
-        upright = image.getexif().get(_ORIENTATION, 1) == 1
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         kind = "JPEG" if image.format == "MPO" else str(image.format)  # As phones write one.
         if upright and image.mode == "RGB" and not image.has_transparency_data:
             return join_url(f"image/{kind.lower()}", data)

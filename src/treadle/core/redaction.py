@@ -11,18 +11,22 @@ MARK = "[secret]"
 _SHORTEST = 6
 """A shorter value, such as `true`, is in too many innocent places to be sought."""
 
+# What marks a name as a secret's. `key` and `token` count only as words of their own, as in
+# API_KEY or hfToken and not in `monkey` or `max_tokens`; the short forms, only after `_` or `-`.
 _WORD = (
     r"(?:secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie"
     r"|(?:^|(?<=[_?&.-])|api|access|auth|private|(?-i:(?<=[a-z])(?=[KT])))(?:keys?|token)(?![a-z])"
     r"|(?<=[_-])(?<!per_)(?:auth|pass|pat|pwd|signature|sig)(?![a-z]))"
 )
 _NAME = re.compile(_WORD, re.IGNORECASE)
+# Such a name and its value, as `name=value`, `"name": "value"` or `--name value`.
 _ASSIGNED = re.compile(
     rf"""({_WORD}\\?["']?[ \t]{{0,8}}[=:][ \t]{{0,8}}|--[a-z-]{{0,20}}{_WORD}[ \t]+(?!-))"""
     r"""(?:"[^"\n]+"|'[^'\n]+'|\\?["']?(?:(?:bearer|basic|token) )?[^\s"'&]{4,})""",
     re.IGNORECASE,
 )
 _LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+# Secrets that are known by their looks: private keys, bearer tokens, vendors' keys and JWTs.
 _SHAPES = re.compile(
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
     r"|(?<=[Bb]earer )[\w.~+/=-]{16,}"

@@ -40,8 +40,8 @@ class Sampling(Struct, frozen=True):
     session: str
     fixed: bool
     """Whether the config's template options win over the client's."""
-    name: str
-    """Differs from call to call, even if the client repeats its seed."""
+    salt: str
+    """For the ids of tool calls. It differs from call to call, even if the seed is repeated."""
 
 
 class Call(Struct, frozen=True):

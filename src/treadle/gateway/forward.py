@@ -107,6 +107,8 @@ class Gateway:
 
 
 class Forward:
+    """Stands where a policy does, and has a gateway answer for it."""
+
     def __init__(self, engine: Gateway) -> None:
         self.engine = engine
         self._positions: dict[str, dict[int | None, int | None]] = {}

@@ -101,6 +101,7 @@ class Policy:
         return _Start([], list(prompt.messages), ids, [], images)
 
     def _must_render(self, tree: Tree, parent: int, prompt: Prompt, known: int) -> bool:
+        """Whether the call starts a new root, although it agrees with `parent`."""
         if [message["role"] for message in prompt.messages[known : known + 1]] == ["assistant"]:
             return True  # The client has added to the reply, which some templates would merge.
         return (
@@ -155,7 +156,7 @@ class Policy:
         reasoning, text = split_reasoning(self.codec.opened(start.prompt_ids) + text)
         reply = Reply(text, finish_reason, reasoning)
         if call.tools and call.tool_choice != "none":
-            reply = self._with_calls(reply, call, digest(sampling.name, len(context)))
+            reply = self._with_calls(reply, call, digest(sampling.salt, len(context)))
         turn = Turn(
             parent=None,
             messages=[*start.messages, reply.message],

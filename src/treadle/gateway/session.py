@@ -34,7 +34,10 @@ class Session:
         save: Callable[[Sequence[Turn]], None] | None = None,
         grants_wishes: bool = False,
     ) -> None:
-        """`save` must store new turns before it returns; only then is a call answered."""
+        """`save` must store new turns before it returns; only then is a call answered.
+
+        With `grants_wishes`, a call's own sampling settings win over `sampling`.
+        """
         self.policy = policy
         self.name = name
         """In the ledger, if it is in one."""
@@ -85,8 +88,8 @@ class Session:
         if self._save:
             self._save(turns)
         self.turns.extend(turns)
-        self.counts.update(sampled_tokens=answer.reply_tokens, corrections=len(rest))
-        self.counts.update(sampled_tokens=sum(len(turn.sampled_ids) for turn in turns[:-1]))
+        corrected = sum(len(turn.sampled_ids) for turn in turns[:-1])
+        self.counts.update(sampled_tokens=corrected + answer.reply_tokens, corrections=len(rest))
         return replace(answer, turns=turns, position=len(self.turns) - 1)
 
     def _sampling(self, wishes: Wishes) -> Sampling:
@@ -100,11 +103,12 @@ class Session:
             seed=own_seed if wishes.seed is None else derive_seed(wishes.seed),
             session=self._key,
             fixed=not self._grants_wishes,
-            name=f"{own_seed:x}",
+            salt=f"{own_seed:x}",
         )
 
     @contextmanager
     def _wait(self) -> Iterator[None]:
+        """Times a call to the policy, and notes how it ended."""
         if not self._waiting:
             self._since = time.monotonic()
         self._waiting += 1

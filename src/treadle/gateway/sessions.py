@@ -74,7 +74,7 @@ class Sessions:
             raise Refusal(status, f"a session may wait for {limits.max_parallel} replies at once")
         if len(entry.session.turns) + entry.calls + calls > limits.max_turns:
             raise Refusal(400, f"a session may have {limits.max_turns} turns")
-        held = max(calls, 1)
+        held = max(calls, 1)  # Counting tokens asks for no reply, but keeps the session in memory.
         entry.calls += held
         entry.drained.clear()
         try:
@@ -103,7 +103,7 @@ class Sessions:
                 await entry.drained.wait()
             finally:
                 entry.closing -= 1
-        self.state(name)
+        self.state(name)  # Refuses a session that has no turn.
         if not self._log.close_session(name, reward):
             raise Refusal(409, f"the session {name} already has another reward", "session_closed")
         self._entries.pop(name, None)

@@ -23,8 +23,8 @@ class Literals:
         # The whole added vocabulary: tags such as <tool_call> are often not flagged special.
         added = [t for t in tokenizer.added_tokens_decoder.values() if t.content.strip()]
         self.control = _any_of(token.content for token in added)
-        self._ids = {tokenizer.convert_tokens_to_ids(t.content) for t in added if t.special}
         special = {token.content for token in added if token.special}
+        self._special_ids = set(map(tokenizer.convert_tokens_to_ids, special))
         self._special = _any_of(special - {*TAGS, *TAGS.values()})
 
     def escape(self, value: Any) -> Any:
@@ -65,7 +65,7 @@ class Literals:
 
     def _encode_plain(self, text: str) -> list[int]:
         [whole] = self._plain.encode_batch([text], add_special_tokens=False)
-        if self._ids.isdisjoint(whole.ids):
+        if self._special_ids.isdisjoint(whole.ids):
             return list(whole.ids)
         # A Unigram model has its control tokens among its ordinary pieces too.
         pieces = self._plain.encode_batch(list(text), add_special_tokens=False)

@@ -64,6 +64,7 @@ class Template:
         self.source = str(tokenizer.chat_template)
         self.words = frozenset(re.findall(r"\w+", self.source))
         """Among them is every variable that the template reads."""
+        # How the template wants messages spelt. Each probe is spelt as the earlier ones found.
         self._as_parts = self._arguments_as_text = False
         self._short_ids = "[TOOL_CALLS]" in self.source
         self._as_parts = NONCE not in self._try([_say("user", NONCE)])
@@ -98,9 +99,8 @@ class Template:
         The reply before them becomes a marker, and the cost does not grow with the history.
         """
         old = prompt.messages[:new]
-        system = takewhile(lambda message: _role(message) == "system", old)
         asked = next((message for message in reversed(old) if _role(message) == "user"), None)
-        before = [*system, asked or _say("user"), _say("assistant", _REPLY)]
+        before = [*_leading_system(old), asked or _say("user"), _say("assistant", _REPLY)]
         return prompt._replace(messages=[*before, *prompt.messages[new:]]), len(before)
 
     def after_reply(self, window: Prompt, start: int) -> str | None:
@@ -156,6 +156,7 @@ class Template:
         images = sum(message["content"].count(IMAGE) for message in prompt.messages[start:])
         placeholder = self._vision.token if self._vision and images else IMAGE
         problem = "it shows nothing after a reply"
+        # Each try rewrites more than the last.
         for demote, plain in ((False, False), (True, False), (True, True)):
             try:
                 shown = set(_TAG.findall(render(tagged, demote, plain)))
@@ -171,7 +172,7 @@ class Template:
 
     def _adapt(self, prompt: Prompt, plain: bool) -> list[Message]:
         """`plain` leaves a user and an assistant who take turns, which every template can show."""
-        leading = list(takewhile(lambda message: message["role"] == "system", prompt.messages))
+        leading = _leading_system(prompt.messages)
         system = [message["content"] for message in leading]
         if prompt.tools and (plain or not self.lists_tools):
             system.append(self.tool_format.explain(prompt.tools))
@@ -193,16 +194,19 @@ class Template:
             elif role == "assistant" and (plain or not self._writes_calls):
                 for message in run:
                     written = self.write(message | {"reasoning_content": ""})
-                    yield {k: v for k, v in message.items() if k != "tool_calls"} | {
-                        "content": written
-                    }
+                    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+                    yield rest | {"content": written}
             else:
                 yield from run
 
     def _own_format(self, candidates: Sequence[ToolFormat]) -> ToolFormat | None:
-        """The format that reads back a call as the template writes it."""
+        """The format that reads back a call as the template writes it.
+
+        Also settles whether the template wants a call's arguments as JSON text.
+        """
         exchange = [_say("user", _REPLY), Reply("", "stop", tool_calls=[_PROBE]).message]
-        for self._arguments_as_text in (False, True):
+        for as_text in (False, True):
+            self._arguments_as_text = as_text
             text = self._try(exchange, _PROBE_TOOLS, open_reply=False).partition(_REPLY)[2]
             readers = [
                 form
@@ -226,6 +230,7 @@ class Template:
         options: Mapping[str, Any] = {},
         open_reply: bool = True,
     ) -> str:
+        """Empty if the template raises, which is how templates refuse."""
         try:
             return self._apply(messages, tools, options, open_reply)
         except Exception:
@@ -264,9 +269,13 @@ class Template:
         return message
 
 
+def _leading_system(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: _role(message) == "system", messages))
+
+
 def _demote(messages: Sequence[Message]) -> list[Message]:
     """Many templates take a system message at the start alone, so a later one becomes a user's."""
-    leading = list(takewhile(lambda message: _role(message) == "system", messages))
+    leading = _leading_system(messages)
     rest = messages[len(leading) :]
     return leading + [m | {"role": "user"} if _role(m) == "system" else m for m in rest]
 

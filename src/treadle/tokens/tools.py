@@ -24,7 +24,10 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is `head`, its arguments and `tail`; a reply's calls stand inside `section`."""
+    """A call is read as `opener`, what `read` takes, and `closer`.
+
+    It is written as `head`, its arguments and `tail`; a reply's calls stand inside `section`.
+    """
 
     name: str
     opener: str
@@ -61,8 +64,8 @@ class ToolFormat:
         )
         return self.section[0] + self.between.join(bodies) + self.section[1]
 
-    def opening(self, name: str | None) -> str:
-        """The start of a call to `name`, or to any tool, for the model to finish."""
+    def opening(self, name: str) -> str:
+        """The start of a call to `name`, or to any tool if it is empty, for the model to finish."""
         head = self._head(name, 0) if name else self.head.partition("$name")[0]
         return self.section[0] + head.rstrip(" ")  # A space belongs to the token after it.
 

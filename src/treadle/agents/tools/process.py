@@ -25,6 +25,7 @@ _AWAIT = """
 await() { timeout "$1" tail --pid="$2" -s 0.02 -f /dev/null; }
 """
 
+# A watcher starts the job, holds its input open until USR1, and writes its status when it ends.
 # `set -m` gives a job a process group of its own, which a foreground time-out then spares.
 _START = r"""
 cd -- "$path" 2>/dev/null || fail "workdir: cannot enter $path"

@@ -18,6 +18,7 @@ from treadle.agents.loop import TimedShell
 MAX_BYTES = 1 << 20
 """The most that one script may print."""
 
+# The last three bytes that are encoded are the status. The last line is the length of the rest.
 _WRAPPER = r"""
 set -o pipefail
 PATH=$PATH:/usr/bin:/bin

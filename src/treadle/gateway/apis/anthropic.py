@@ -241,10 +241,10 @@ def _block_events(block: Json) -> Iterator[Json]:
     kind = block["type"]
     if kind == "tool_use":
         yield block | {"input": {}}
-        for piece in base.pieces(dump(block["input"])):
+        for piece in base.words(dump(block["input"])):
             yield {"type": "input_json_delta", "partial_json": piece}
         return
     yield dict.fromkeys(block, "") | {"type": kind}
-    yield from ({"type": f"{kind}_delta", kind: piece} for piece in base.pieces(block[kind]))
+    yield from ({"type": f"{kind}_delta", kind: piece} for piece in base.words(block[kind]))
     if kind == "thinking":
         yield {"type": "signature_delta", "signature": block["signature"]}

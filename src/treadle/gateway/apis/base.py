@@ -53,10 +53,12 @@ class Body(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def wishes(self, max_tokens: int | None, index: int = 0) -> Wishes:
+        """`index` counts the replies to one request, each of which needs a seed of its own."""
         given = {name: getattr(self, name) for name in Filters.__struct_fields__}
-        given |= (
-            {"top_p": None, "top_k": 1} if self.top_p == 0 else {"top_k": max(self.top_k or 0, 0)}
-        )
+        if self.top_p == 0:  # Only the likeliest token is left, but engines refuse that spelling.
+            given |= {"top_p": None, "top_k": 1}
+        elif self.top_k == -1:  # Another way to say "off".
+            given["top_k"] = None
         filters = Filters(**{name: value for name, value in given.items() if value is not None})
         seed = None if self.seed is None else self.seed + index
         temperature = self.temperature and max(self.temperature, MIN_TEMPERATURE)
@@ -98,8 +100,8 @@ def stop_strings(given: str | list[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, [given] if isinstance(given, str) else given or ()))
 
 
-def pieces(text: str) -> list[str]:
-    """Text as the deltas of a stream."""
+def words(text: str) -> list[str]:
+    """Text as the deltas of a stream: each word, with the white space before it."""
     return re.findall(r"\s*\S+|\s+", text)
 
 

@@ -123,11 +123,11 @@ def _message(reply: Reply) -> Json:
 def _deltas(message: Json) -> Iterator[Json]:
     yield {"role": "assistant", "content": None if message["content"] is None else ""}
     for key in ("reasoning_content", "content"):
-        yield from ({key: piece} for piece in base.pieces(message.get(key) or ""))
+        yield from ({key: piece} for piece in base.words(message.get(key) or ""))
     for index, call in enumerate(message.get("tool_calls", ())):
         function = call["function"]
         yield {"tool_calls": [{**call, "index": index, "function": {**function, "arguments": ""}}]}
-        for piece in base.pieces(function["arguments"]):
+        for piece in base.words(function["arguments"]):
             yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
 
 

@@ -26,6 +26,7 @@ from treadle.gateway.call import Answer, Call
 from treadle.gateway.session import Session
 
 # A response's id names its turn, so `previous_response_id` needs no table and survives a restart.
+# `injected` counts the system messages at its start that were for that response alone.
 _ID = re.compile(r"resp_(?P<turn>[0-9]{1,9})_(?P<injected>[0-2])_(?P<session>[0-9a-f]{8})[0-9a-f]+")
 
 
@@ -177,7 +178,8 @@ def _messages(items: str | list[_Item]) -> list[Message]:
         return [{"role": "user", "content": items}]
     messages: list[Message] = []
 
-    def reply(slot: str) -> Message:
+    def reply(slot: str | None = None) -> Message:
+        """The reply that is being put together, or a new one if its `slot` is filled."""
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or slot in last:
             messages.append({"role": "assistant"})
@@ -191,9 +193,7 @@ def _messages(items: str | list[_Item]) -> list[Message]:
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = item.arguments if item.type == "function_call" else {"input": item.input}
             function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
-            reply("").setdefault("tool_calls", []).append(
-                {"id": item.call_id, "function": function}
-            )
+            reply().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", **shown, "tool_call_id": item.call_id})
         elif item.type != "message":
@@ -246,7 +246,7 @@ def _events(response: Json) -> Iterator[Json]:
 
 def _call_events(item: Json, key: str, place: Json) -> Iterator[Json]:
     name = f"response.{item['type']}_{key}"
-    for piece in base.pieces(item[key]):
+    for piece in base.words(item[key]):
         yield {"type": f"{name}.delta", **place, "delta": piece}
     yield {"type": f"{name}.done", **place, "name": item["name"], key: item[key]}
 
@@ -254,7 +254,7 @@ def _call_events(item: Json, key: str, place: Json) -> Iterator[Json]:
 def _part_events(part: Json, place: Json) -> Iterator[Json]:
     name, place = f"response.{part['type']}", place | {"content_index": 0}
     yield {"type": "response.content_part.added", **place, "part": part | {"text": ""}}
-    for piece in base.pieces(part["text"]):
+    for piece in base.words(part["text"]):
         yield {"type": f"{name}.delta", **place, "delta": piece, "logprobs": []}
     yield {"type": f"{name}.done", **place, "text": part["text"], "logprobs": []}
     yield {"type": "response.content_part.done", **place, "part": part}
