@@ -53,6 +53,7 @@ MEANINGS = [
     (["openai.model_name=alias", "model=a/b"], {"model": "a/b", "engine.model": "alias"}),
     (["model=a/b"], {"model": "a/b", "tokenizer": None, "engine.model": None}),
     (["engine.kind=local", "env.reward=partial"], {"engine.urls": [], "env.reward": "partial"}),
+    (["engine.kind=Local"], {"engine.kind": "local", "engine.urls": []}),
 ]
 
 
@@ -108,6 +109,12 @@ def test_what_cannot_be_honoured_is_named(override, named, caplog):
 def test_a_mistake_is_named_in_the_file_s_own_words(overrides, complaint):
     with pytest.raises(ConfigError, match=complaint):
         load_any_config(EXAMPLE, overrides)
+
+
+def test_a_key_that_both_formats_have_does_not_make_a_file_hermes_s(tmp_path):
+    write_files(tmp_path, {"run.yaml": "env: {name: geo3k, dataset_split: test}"})
+    env = load_any_config(tmp_path / "run.yaml", ["model=a/b"]).env
+    assert (env.name, env.dataset_split) == ("geo3k", "test")
 
 
 def test_config_prints_a_native_file_that_means_the_same_and_holds_no_key(tmp_path):

@@ -20,6 +20,7 @@ from treadle.compat.hermes.keys import (
 from treadle.compat.hermes.translate import CHOSEN, idle, translate
 from treadle.config import Config, Override, assign, build_config, known_keys, validate
 from treadle.core.errors import ConfigError
+from treadle.envs.base import EnvSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ _SERVER_KEY = re.compile(r"openai(?:[.\[](?P<index>\d+)\]?)?(?:\.(?P<name>.+))?"
 
 
 def is_hermes(data: Mapping[str, Any]) -> bool:
-    env = data.get("env")
-    theirs = isinstance(env, dict) and not env.keys().isdisjoint(EnvKeys.model_fields)
+    env, telling = data.get("env"), EnvKeys.model_fields.keys() - EnvSettings.model_fields.keys()
+    theirs = isinstance(env, dict) and not telling.isdisjoint(env)
     return "openai" in data or (theirs and "model" not in data)
 
 
@@ -49,7 +50,7 @@ def load_hermes(data: dict[str, Any], path: Path, overrides: Sequence[Override])
         "openai": [_without(s, IDLE_SERVER_KEYS, "openai.") for s in _listed(data.get("openai"))],
     }
     translated = translate(validate(HermesKeys, data, path))
-    if Override("engine.kind", "local") in native:
+    if str(dict(native).get("engine.kind")).lower() == "local":
         del translated["engine.urls"]
     # As overrides, so that their paths start at the working folder, as they do in Hermes.
     config = build_config({}, path, [*starmap(Override, translated.items()), *native])
