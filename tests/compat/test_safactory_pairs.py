@@ -150,6 +150,8 @@ def test_what_has_no_effect_is_said(pair, caplog):
         ),
         ("agent_name: maze", "", "start.yaml needs agent_name"),
         ("env_name: maze", "name: maze", "config.yaml: environments.0.env_name is required"),
+        pytest.param(CONFIG, "# Nothing.", "config.yaml: environments is required", id="empty"),
+        ("./results", "~results", "the path '~results' cannot be resolved"),
         ("env_num: 4", "env_num: many", "config.yaml: environments.0.env_num"),
         ("[problem, answer]", "[]", "dataset_columns"),
         (", command: python /tmp/maze/runner.py", "", "start.yaml: give one command"),

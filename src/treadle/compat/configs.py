@@ -10,6 +10,6 @@ from treadle.config import Config, build_config, parse_overrides, read_keys
 
 def load_any_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     data, parsed = read_keys(path), parse_overrides(overrides)
-    if is_safactory(data):
+    if is_safactory(data, path):
         return load_pair(path, parsed)
     return load_hermes(data, path, parsed) if is_hermes(data) else build_config(data, path, parsed)

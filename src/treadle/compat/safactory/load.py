@@ -20,8 +20,9 @@ _NAME = re.compile(r"(.*)config(.*)(\.ya?ml)", re.IGNORECASE)
 _ADD_HOST = re.compile(r"--add-host[= ]host\.docker\.internal:\S+")
 
 
-def is_safactory(data: Mapping[str, Any]) -> bool:
-    return "environments" in data
+def is_safactory(data: Mapping[str, Any], path: Path) -> bool:
+    """An empty file is known by its start file. As a native config it would run other tasks."""
+    return "environments" in data if data else any(map(Path.is_file, _start_files(path)))
 
 
 def load_pair(
@@ -123,10 +124,14 @@ def _config_files(path: Path) -> list[Path]:
     return files
 
 
-def _start_beside(config: Path) -> Path:
-    """For `a_config.smoke.yaml`, it is `a_start.smoke.yaml` or else `a_start.yaml`."""
+def _start_files(config: Path) -> list[Path]:
+    """For `a_config.smoke.yaml`, `a_start.smoke.yaml` and then `a_start.yaml`."""
     forms = (r"\1start\2\3", r"\1start\3") if _NAME.fullmatch(config.name) else ()
-    files = [config.with_name(_NAME.sub(form, config.name)) for form in forms]
+    return [config.with_name(_NAME.sub(form, config.name)) for form in forms]
+
+
+def _start_beside(config: Path) -> Path:
+    files = _start_files(config)
     if found := next(filter(Path.is_file, files), None):
         return found
     wanted = files[0].name if files else "start file"
@@ -159,4 +164,7 @@ def _unknown(value: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _place(folder: Path, path: Path | str) -> Path:
-    return (folder / Path(path).expanduser()).resolve()
+    try:
+        return (folder / Path(path).expanduser()).resolve()
+    except (RuntimeError, ValueError) as error:
+        raise ConfigError(f"the path {str(path)!r} cannot be resolved: {error}") from error

@@ -85,7 +85,7 @@ def rollout_config(
     explicit = [*_spelled(asked), *overrides]
     implicit = _implied(variables)
 
-    if path is None or is_safactory(read_keys(path)):
+    if path is None or is_safactory(read_keys(path), path):
         pair = path and path.resolve()
         # Nothing is evaluated here, so a row that was held out would just be lost.
         keys = _spelled({**implicit, "eval.tasks": 0})
