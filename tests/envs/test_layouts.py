@@ -226,6 +226,12 @@ def test_rows_choose_the_tasks(dataset, tmp_path):
         listed(**settings, dataset_split="test")
 
 
+def test_a_row_s_path_that_cannot_be_looked_at_is_sought_by_name(dataset):
+    # Too long a name stops even root, as a closed folder stops other users.
+    write_files(dataset, {"train.jsonl": json.dumps({"task_dir": f"/{'x' * 300}/b"})})
+    assert listed(dataset=str(dataset))["b"].data.folder == dataset / "b"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [('{"prompt": "x"}', "line 1 has no extra_info.task_dir"), ("{", "train.jsonl, line 1")],

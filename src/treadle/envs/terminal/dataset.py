@@ -1,6 +1,7 @@
 """Finds the task folders of `env.dataset`: a Hugging Face dataset, or a local one."""
 
 import logging
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,4 +84,5 @@ def _folder(written: str, root: Path) -> Path:
     """Rows hold paths of the machine that wrote them, so a folder is also sought by its name."""
     name = Path(written).name
     places = (root / written, Path(written), root / "tasks" / name, root / name)
-    return next(filter(Path.is_dir, places), places[-1]).resolve()
+    # `Path.is_dir` would raise at a path that may not be looked at, as under another user's home.
+    return next(filter(os.path.isdir, places), places[-1]).resolve()
