@@ -160,6 +160,11 @@ async def test_the_config_s_grading_limit_replaces_the_task_s(attempt):
     assert (await attempt(files, "touch a", test_timeout=60)).reward == 1
 
 
+async def test_the_agent_s_time_limit_does_not_bind_the_grader(attempt):
+    record = await attempt(SCRIPT_TASK, sandbox={"command_timeout": 1e-9})
+    assert (record.reward, record.metrics["wrecked"]) == (0, 0)
+
+
 async def test_the_stock_script_is_graded_with_no_download(attempt):
     script = """
         apt-get update && apt-get install -y curl

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 USER = "10001:10001"
 MAX_OUTPUT = 4 << 20
 """Bytes at the end of standard output in which the result is looked for."""
+_OWN_TIMEOUT = 60
+"""Seconds for a command of ours, whatever `sandbox.command_timeout` is."""
 _INBOX = "/.request"
 """A mount, because a shell reads what is typed to it a byte at a time."""
 _STDOUT, _STDERR = "/dev/shm/.runner.out", "/dev/shm/.runner.err"
@@ -79,7 +81,7 @@ class Launch:
 
     async def _tail(self, path: str, size: int = MAX_OUTPUT) -> str:
         command = f"tail -c {size} -- {shlex.quote(path)} 2>/dev/null"
-        return (await self.sandbox.run(command, 60, size)).output
+        return (await self.sandbox.run(command, _OWN_TIMEOUT, size)).output
 
 
 class Launcher:
@@ -98,7 +100,8 @@ class Launcher:
             self._image = await self._build()
             async with self.open() as launch:
                 for target in self._settings.writable:
-                    if (await launch.sandbox.run(f"test -w {shlex.quote(target)}")).exit_code:
+                    probe = f"test -w {shlex.quote(target)}"
+                    if (await launch.sandbox.run(probe, _OWN_TIMEOUT)).exit_code:
                         source = self._settings.mounts.get(target, target)
                         log.warning(
                             "the runner's user cannot write to %s; chmod o+w lets it", source

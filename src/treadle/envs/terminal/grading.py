@@ -28,6 +28,7 @@ _PYTEST_MODULES = [
     *("exceptiongroup", "tomli", "typing_extensions"),  # What it also needs on Python 3.10.
 ]
 _KEY, _TALLY = ".key", "tally"
+_READ_TIMEOUT = 60
 
 
 @cache
@@ -90,7 +91,8 @@ async def _read_verdict(shell: Shell, tests: Tests, result: CommandResult) -> tu
     names = _TALLY if tests.pytest else "reward.json reward.txt"
     found = await shell.run(
         f"cd /logs/verifier; for f in {names}; do "
-        '[[ -f $f ]] && printf "%s\\n%s" $f "$(<$f)" && break; done'
+        '[[ -f $f ]] && printf "%s\\n%s" $f "$(<$f)" && break; done',
+        _READ_TIMEOUT,
     )
     if found.shell_lost or found.stopped:
         raise Wrecked("the tests were killed")
