@@ -253,6 +253,20 @@ async def test_chosen_tasks_are_prepared_together_and_keep_their_order():
     assert [task.id for task in tasks] == ["b", "d"]
 
 
+async def test_a_crash_in_prepare_names_its_task():
+    class Crashing(Env):
+        run = None
+
+        def tasks(self):
+            return [Task("a", "")]
+
+        async def prepare(self, task):
+            raise KeyError("lost")
+
+    with pytest.raises(ConfigError, match="Crashing cannot prepare the task a: KeyError"):
+        await usable_tasks(Crashing(), Progress())
+
+
 async def test_a_task_that_pays_for_nothing_is_named(attempt, caplog):
     await attempt({**SCRIPT_TASK, "tests/test.sh": "echo 1 > /logs/verifier/reward.txt"})
     assert "task passes its tests with nothing done" in caplog.text

@@ -52,7 +52,7 @@ def load_env(
     if kind is Terminal:
         return Terminal(settings, agent, sandbox, seed)
     if agent.kind != "command":
-        raise ConfigError(f"agent.kind: only the terminal environment can run a {agent.kind}")
+        raise ConfigError(f"agent.kind: {agent.kind} is only for the terminal environment")
     if kind is Geo3k:
         return Geo3k(settings, seed)
     if kind is Runners:
@@ -100,19 +100,24 @@ async def usable_tasks(
             await env.prepare(task)
         except TaskError as error:
             return f"{task.id}: {error}"
+        except TreadleError:
+            raise
+        except Exception as error:
+            cause = plugins.locate(error)
+            raise ConfigError(f"{name} cannot prepare the task {task.id}: {cause}") from error
         finally:
             progress.advance()
         return None
 
+    progress.begin("listing tasks")
     try:
-        progress.begin("listing tasks")
         tasks = select(listed(env))
-        progress.begin("preparing tasks", len(tasks))
-        faults = await map_at_once(fault, tasks, env.prepare_at_once)
     except TreadleError:
         raise
     except Exception as error:
         raise ConfigError(f"{name} cannot list its tasks: {plugins.locate(error)}") from error
+    progress.begin("preparing tasks", len(tasks))
+    faults = await map_at_once(fault, tasks, env.prepare_at_once)
     usable = [task for task, problem in zip(tasks, faults, strict=True) if not problem]
     broken = list(filter(None, faults))
     if not usable:
@@ -120,7 +125,6 @@ async def usable_tasks(
         raise TaskError(f"no task is usable. {'; '.join(broken[:3])}{more}")
     for problem in broken:
         log.warning("left out %s", problem)
-    if isinstance(env, Mix):
-        for part in sorted(env.parts.keys() - {part_of(env, task.id) for task in usable}):
-            raise TaskError(f"env.mix.{part}: no task is usable")
+    if isinstance(env, Mix) and (lost := env.parts.keys() - {part_of(env, t.id) for t in usable}):
+        raise TaskError(f"env.mix.{min(lost)}: no task is usable")
     return usable
