@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from treadle.agents.episode import Episode
 from treadle.core.errors import ConfigError
+from treadle.core.plugins import hint
 from treadle.core.settings import AnyCase, CodeName, LocalPath, ModelName, Settings
 from treadle.core.types import EpisodeRecord, Message, Reward, Task
 from treadle.envs.geo3k.settings import Geo3kSettings
@@ -68,6 +69,12 @@ class EnvSettings(Settings):
             raise ValueError("should be empty if `overfit` is set, which is for one environment")
         return mix
 
+    @property
+    def to_generate(self) -> int:
+        if self.generated is not None:
+            return self.generated
+        return 0 if self.tasks or self.dataset else 1024
+
 
 class MixedSettings(EnvSettings):
     weight: float = Field(1, gt=0)
@@ -121,3 +128,12 @@ def listed(env: Env) -> list[Task]:
         if (count := len(list(same))) > 1:
             raise ConfigError(f"{name} has {count} tasks with the id {id_!r}")
     return tasks
+
+
+def chosen_kinds(asked: Sequence[str] | None, known: Collection[str]) -> list[str]:
+    """The kinds of task that `env.kinds` asks a generator for."""
+    for kind in asked or ():
+        if kind not in known:
+            advice = hint(kind, known) or f"; there are {', '.join(known)}"
+            raise ConfigError(f"env.kinds: no kind {kind!r}{advice}")
+    return list(asked or known)

@@ -49,8 +49,7 @@ class Geo3k(Env):
                     self._references.append(error)
                 # Not by content: many problems differ in their diagram alone.
                 yield Task(rows.id_of(row) or f"row-{index + 1}", problem, index)
-        count = (0 if source else 1024) if settings.generated is None else settings.generated
-        for made in generate(count, self._seed, settings.kinds):
+        for made in generate(settings.to_generate, self._seed, settings.kinds):
             yield Task(made.id, made.problem, made)
 
     async def prepare(self, task: Task) -> None:

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, permutations, product, zip_longest
 from typing import Any, NamedTuple
 
-from treadle.core.errors import ConfigError
 from treadle.core.hashing import derive_seed
 from treadle.core.images import data_url
-from treadle.core.plugins import hint
+from treadle.envs.base import chosen_kinds
 from treadle.envs.geo3k.drawing import Sheet
 
 
@@ -54,10 +53,7 @@ class Problem(NamedTuple):
 def generate(count: int, seed: int, kinds: Sequence[str] | None = None) -> list[Problem]:
     """Up to `count` problems: the kinds take turns while they last."""
     shuffled = []
-    for name in dict.fromkeys(kinds or KINDS):
-        if name not in KINDS:
-            advice = hint(name, KINDS) or f"; there are {', '.join(KINDS)}"
-            raise ConfigError(f"env.kinds: no kind {name!r}{advice}")
+    for name in dict.fromkeys(chosen_kinds(kinds, KINDS)):
         shuffled.append([Problem(name, numbers) for numbers in KINDS[name].cases()])
         random.Random(derive_seed(seed, name)).shuffle(shuffled[-1])
     return list(islice((one for turn in zip_longest(*shuffled) for one in turn if one), count))

@@ -13,7 +13,7 @@ import tempfile
 import threading
 from typing import Literal
 
-from treadle.core.errors import GraderError, describe
+from treadle.core.errors import GraderError, describe, last_words
 
 CPU_SECONDS = 5
 MEMORY_MB = 256
@@ -110,8 +110,7 @@ def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
             ours.close()
             process.wait()
             errors.seek(0)
-            cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise GraderError(f"the maths grader cannot start: {cause or 'it was killed'}")
+            raise GraderError(f"the maths grader cannot start: {last_words(errors.read(), 1)}")
     return process, ours
 
 

@@ -33,8 +33,7 @@ def list_tasks(settings: EnvSettings, seed: int) -> Iterator[Task]:
             yield Task(name, *_read(entry, settings))
         except (TaskError, OSError, ValueError, OverflowError) as error:
             yield Task(name, "", TaskError(storable(str(error))))
-    count = (0 if entries else 1024) if settings.generated is None else settings.generated
-    yield from generate(count, settings.kinds, seed)
+    yield from generate(settings.to_generate, settings.kinds, seed)
 
 
 def _entries(settings: EnvSettings) -> list[Entry]:

@@ -6,23 +6,19 @@ from random import Random
 from shlex import quote
 
 from treadle.agents.settings import DONE
-from treadle.core.errors import ConfigError
 from treadle.core.hashing import derive_seed, digest
-from treadle.core.plugins import hint
 from treadle.core.types import Task
+from treadle.envs.base import chosen_kinds
 from treadle.envs.terminal.job import TEST_SCRIPT, Job, Tests
 from treadle.envs.terminal.kinds import KINDS, Draw, Puzzle, Tree
 
 
 def generate(count: int, kinds: Sequence[str] | None, seed: int) -> list[Task]:
     """Up to `count` tasks. No two have one prompt, so no split of them shares a task."""
-    for kind in kinds or ():
-        if kind not in KINDS:
-            advice = hint(kind, KINDS) or f"; there are {', '.join(KINDS)}"
-            raise ConfigError(f"env.kinds: no kind {kind!r}{advice}")
     random = Random(derive_seed(seed, "tasks"))
     tasks: dict[str, Task] = {}
-    for kind in islice(cycle(kinds or KINDS), count * 20):
+    # The draws are bounded, because a kind can run out of new prompts.
+    for kind in islice(cycle(chosen_kinds(kinds, KINDS)), count * 20):
         if len(tasks) == count:
             break
         draw = Draw(random)
