@@ -46,7 +46,7 @@ def locate(source: str | Path, cache: Path | None) -> tuple[Path, Path | None]:
 
 
 def split_files(folder: Path, split: str, suffixes: Iterable[str]) -> list[Path]:
-    """The files named after `split`, as Hugging Face lays them out. None if no split has any."""
+    """The files named after `split`, as Hugging Face lays them out. Empty if it has no splits."""
     files = _tables(folder, split, suffixes)
     named = re.compile(rf"(?:^|/){re.escape(split)}[-./]", re.IGNORECASE)
     if found := [file for name, file in files.items() if named.search(name)]:

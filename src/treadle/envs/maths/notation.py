@@ -89,26 +89,33 @@ _SIGNS = str.maketrans(
     }
 )
 _SPACING: _Rules = [
+    # Thousands set apart by a space or by LaTeX: `1 200`, `1{,}200`, `1,\!200`.
     (r"(?<=\d)(?<![_^]\d)(?:\{,\}|,\\!|\\,| ) ?(?=\d{3}(?!\d))", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\\displaystyle|\\(?:left|right|[bB]igg?)(?![a-zA-Z])", " "),
+    # Dollar signs and the delimiters of maths.
     (r"\\?\$|(?<!\\)\\[()\[\]]", ""),
     (r"\s+", " "),
+    # Geometry3K spaces its braces: `\frac { 1 } { 2 }`.
     (r"(?<!\\) ?([{}]) ?(?=[{}])|(?<=\{) | (?=[{}])", r"\1"),
 ]
 _SPELLING: _Rules = [
     (rf"{_TEXT}\{{([^{{}}]*)\}}|\\rm\b", r" \1 "),
     (r"\\(?:boxed|fbox)\{(.*)\}", r"\1"),
     (r"\s+", " "),
+    # A closing full stop, then Markdown's bold.
     (r"^ | $|(?<!\.)\. ?$", ""),
     (r"^\*\*(.+)\*\*$", r"\1"),
     (r"\\approx", "="),
+    # `Area: 12` is `Area=12`.
     (r"^([a-zA-Z]{3,}) ?: ", r"\1="),
     (r"(?i)(^|=) ?(?:about|approximately|approx\.?|roughly) ", r"\1"),
     (r"^= ?", ""),
+    # One sign for degrees. Minutes become a fraction, and `3°4` must not become 34.
     (r" ?(?:\^ ?\{(?:\\circ|°)\}|\^? ?(?:\\circ|°)|\\(?:text)?degree)(?![a-z])", "°"),
     (r"(\d+)° ?([\d.]+) ?(?:'|′|\^\{?\\prime\}?)$", r"(\1+\2/60)°"),
     (r"° ?(?=\d)", "°, "),
     (r"\\%", "%"),
+    # The degrees in `\sin 30°` become radians, before `measured` drops the sign.
     (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(?:\( ?([\d.]+)° ?\)|([\d.]+)°)", r"\1(\2\3\\pi/180)"),
     (r"(?<![\\a-zA-Z])(pi|sqrt|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1"),
     (r"\*\*", "^"),
@@ -118,6 +125,7 @@ _SPELLING: _Rules = [
 ]
 _STRUCTURE: _Rules = [
     (r"(\\sqrt(?:\[\d+\])?) ?(?:\(((?:[^()]|\([^()]*\))*)\)|([\d.]+))", r"\1{\2\3}"),
+    # The `e` of `1e3` is not Euler's number.
     (r"(?<=\d)e(?=-?\d+$)", "E"),
     # The parser would divide on and on, and find that 1:2:3 is 1:3:2.
     (r"^[^:=]+(?::[^:=]+){2,}$", lambda ratio: _proportions(*ratio[0].split(":"))),

@@ -57,6 +57,7 @@ class _Pool:
         _Pool.__init__(self)
 
     def _exchange(self, request: bytes) -> bool:
+        """The reply is Y or N, or T for a worker that ran out of time and is gone."""
         line, reply = self._worker(), b""
         try:
             line.sendall(request, socket.MSG_NOSIGNAL)

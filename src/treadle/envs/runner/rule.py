@@ -64,7 +64,7 @@ class Rule:
 
 def _load(key: str, file: Path) -> Callable[..., Any]:
     sys.modules.setdefault("evaluator.eval_types", eval_types)
-    names = plugins.resolve(key, f"{file}:__dict__", {})
+    names = plugins.resolve(key, f"{file}:__dict__", {})  # All that the file defines.
     entry: Any = next(filter(callable, map(names.get, _ENTRIES)), None)
     if entry is None:
         raise ConfigError(f"{key}: {file} has none of {', '.join(_ENTRIES)}")

@@ -45,7 +45,7 @@ class Terminal(Env):
         self._seed = seed
         self._images: dict[str, Image] = {}
         self._proven: set[bool] = set()
-        """Whether a sandbox has started on `host` (False) and on a built image (True)."""
+        """Where a sandbox is known to start: False stands for `host`, True for built images."""
         self._proving = asyncio.Lock()
         self.processors = asyncio.Semaphore(os.cpu_count() or 1)
         """Held for each trial run, so that a crowd does not make tests miss their time limit."""
@@ -133,9 +133,9 @@ class Terminal(Env):
             raise GraderError(f"{error} in an untouched sandbox") from error
 
     async def _grade(self, task: Task, sandbox: Sandbox) -> Reward:
-        user = task.data.verifier_user or self._images[task.id].user
         job: Job = task.data
-        if job.tests.downloads and self._is_online(job):
+        user = job.verifier_user or self._images[task.id].user
+        if job.tests.downloads and self._is_online(job):  # Its own test.sh can fetch what it needs.
             job = replace(job, tests=replace(job.tests, pytest=[]))
         return await grading.grade(sandbox, job, user, self._settings.reward == "partial")
 

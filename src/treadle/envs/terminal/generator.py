@@ -60,6 +60,7 @@ def _test_script(before: Tree, after: Tree) -> str:
                 f"[[ {test} ]] && ((++passed)) && echo 'yes: {name}' || echo 'no: {name}'"
                 for name, test in tests.items()
             ),
+            # Bash has no fractions, so the share is written in millionths.
             f"echo $((passed * 1000000 / {len(tests)}))e-6 > /logs/verifier/reward.txt",
         ]
     )

@@ -37,6 +37,7 @@ class Job(Struct, frozen=True):
     solution: Path | None = None
     """A script that solves the task, in the folder that it expects at `/solution`."""
     demonstration: list[str] | None = None
+    """Commands that solve a generated task, for a supervised warm-up."""
     workdir: str | None = None
     user: str | None = None
     verifier_user: str | None = None
