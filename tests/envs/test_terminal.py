@@ -361,3 +361,56 @@ async def test_a_broken_task_is_named_and_left_out(load, tmp_path, caplog, chang
 async def test_an_empty_folder_is_an_error(load, tmp_path):
     with pytest.raises(ConfigError, match="holds no task folders"):
         await load(tasks=tmp_path)
+
+
+UV = "curl -LsSf https://example.com/uv/0.9.5/install.sh | sh\nsource $HOME/.local/bin/env\n"
+WRITE = "then echo 1 > /logs/verifier/reward.txt; else echo 0 > /logs/verifier/reward.txt; fi"
+
+
+@pytest.mark.parametrize(
+    ("command", "reward"),
+    [("touch a", 1), ("mkdir -p ~/.local/bin; echo 'uvx(){ :; }' > ~/.local/bin/env", 0)],
+)
+async def test_offline_pytest_replaces_a_script_that_fetches_more(attempt, command, reward):
+    script = f"{UV}if uvx -w pytest -w pandas==2.3.2 pytest /tests/test_a.py; {WRITE}"
+    files = {"tests/test.sh": script, "tests/test_a.py": "def test_a(): open('a')"}
+    assert (await attempt({"instruction.md": "Go.", **files}, command)).reward == reward
+
+
+async def test_offline_any_other_script_that_fetches_uv_is_refused(attempt):
+    with pytest.raises(TaskError, match="downloads uv"):
+        await attempt({"instruction.md": "Go.", "tests/test.sh": f"{UV}if uvx other; {WRITE}"})
+
+
+async def test_a_stock_script_s_other_files_run_beside_the_final_test(attempt):
+    files = {
+        "tests/test.sh": f"if pytest /tests/test_final_state.py /tests/test_b.py; {WRITE}",
+        "tests/test_final_state.py": "def test_a(): open('a')",
+        "tests/test_b.py": "def test_b(): open('b')",
+    }
+    assert (await attempt({"instruction.md": "Go.", **files}, "touch a")).reward == 0
+
+
+async def test_a_script_s_exit_code_is_ignored(attempt):
+    script = "[ ! -f a ]; echo $? > /logs/verifier/reward.txt; exit 143"
+    assert (
+        await attempt({"instruction.md": "Go.", "tests/test.sh": script}, "touch a")
+    ).reward == 1
+
+
+async def test_a_grader_s_passing_failure_is_not_a_0(attempt):
+    script = "rm once && exit 1; [ ! -f a ]; echo $? > /logs/verifier/reward.txt"
+    record = await attempt({"instruction.md": "Go.", "tests/test.sh": script}, "touch a once")
+    assert record.reward == 1
+
+
+async def test_no_odd_entry_stops_or_renumbers_the_other_tasks(load, tmp_path, caplog):
+    task = {"instruction.md": "Go.", "tests/test.sh": "echo 0 > /logs/verifier/reward.txt"}
+    write_files(tmp_path, {"task.json": "{}", "logs/out.txt": ""})
+    tomls = "", "", f"agent.timeout_sec = {'9' * 5000}", f"environment.memory = '{'9' * 400}G'"
+    for name, toml in zip(["good", "odd\udcff", "long", "large"], tomls, strict=True):
+        write_files(tmp_path / name, {**task, "task.toml": toml})
+    env, usable = await load(tasks=tmp_path)
+    assert [task.id for task in env.tasks()] == ["good", "large", "long", "odd\\udcff"]
+    assert [task.id for task in usable] == ["good", "odd\\udcff"]
+    assert "left out large" in caplog.text and "no part of a task: logs" in caplog.text
