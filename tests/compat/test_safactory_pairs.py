@@ -189,6 +189,7 @@ async def test_the_example_s_runner_plays_as_the_built_in_environment_does(tiny_
     command = f"{sys.executable} -m treadle.envs.geo3k.runner"
     settings = [f"sandbox.mounts={json.dumps({path: path for path in lent})}", "model=a/b"]
     settings += ["env.runner.geo3k.image=null", f"env.runner.geo3k.command={command}"]
+    settings += [f"env.runner.geo3k.env.PYTHONPATH={ROOT}/src"]
     built_in = ["model=a/b", "env.name=geo3k", f"env.tasks={EXAMPLE}/problems.jsonl"]
     answer = json.loads((EXAMPLE / "problems.jsonl").read_text().splitlines()[0])["answer"]
     check = '<tool_call>{"name": "calc_score", "arguments": {"answer": "0"}}</tool_call>\n'
