@@ -1,7 +1,7 @@
 import pytest
 
 from helpers import user
-from treadle.compat.atropos.library import histories, utils
+from treadle.compat.atropos.library import histories, scorers, utils
 from treadle.compat.atropos.library.rewards import (
     CombinedReward,
     RewardFunction,
@@ -9,6 +9,7 @@ from treadle.compat.atropos.library.rewards import (
     registry,
 )
 from treadle.compat.atropos.library.tokens import tokenize_for_trainer
+from treadle.core.errors import GraderError
 
 
 def turn(role, content):
@@ -96,6 +97,26 @@ def test_ready_made_rewards(name, text, reward):
     function = registry.create({"type": name, "weight": 2})
     completions = [text, [user("?"), turn("assistant", text)]]
     assert function(completions, solution="#### 1200") == pytest.approx([2 * reward] * 2)
+
+
+@pytest.mark.parametrize("solution", [None, "", [user("?")]])
+def test_no_answer_matches_a_missing_solution(solution):
+    assert registry.create("r1")(["anything"], solution=solution) == [0]
+
+
+@pytest.mark.parametrize("config", ["accuracy", {"type": "combined", "rewards": ["accuracy"]}])
+def test_an_error_scores_0_aloud_unless_the_grader_broke(config, monkeypatch, caplog):
+    errors = [GraderError("it died"), KeyError("careless")]
+
+    def grade(*_):
+        raise errors.pop()
+
+    monkeypatch.setattr(scorers, "grade_math", grade)
+    function = registry.create(config)
+    assert function(["\\boxed{1}"], solution="1") == [0]
+    assert "accuracyreward is 0, because it failed with KeyError: 'careless'" in caplog.text
+    with pytest.raises(GraderError):
+        function(["\\boxed{1}"], solution="1")
 
 
 def test_similarity_is_highest_for_the_solution_itself(tiny):

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from treadle.compat.atropos.library.scorers import SCORERS
+from treadle.core.errors import GraderError
 from treadle.core.plugins import hint, locate
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class RewardFunction(ABC):
         try:
             raw = self.compute(completions, **kwargs)
         except Exception as error:
-            log.warning("the reward %s is 0, because it failed with %s", self.name, locate(error))
+            _forgive(self.name, error)
             return [0.0] * len(completions)
         weighted = [self.weight * reward for reward in raw]
         self.log_metrics(raw, weighted)
@@ -88,9 +89,7 @@ class CombinedReward(RewardFunction):
                 rewards = part.compute(completions, **kwargs)
                 totals = [total + reward for total, reward in zip(totals, rewards, strict=True)]
             except Exception as error:
-                log.warning(
-                    "the reward %s is 0, because it failed with %s", part.name, locate(error)
-                )
+                _forgive(part.name, error)
         low, scale = 0.0, 0.0
         if self.normalization == "sum":
             scale = sum(part.weight for part in self.reward_functions)
@@ -120,14 +119,16 @@ class _BuiltIn(RewardFunction):
         truth = kwargs.get("ground_truth")
         if truth is None or not self._scorer.prefers_ground_truth:
             truth = kwargs.get("solution")
+        # A list is one for each completion, unless it is a chat.
         each = isinstance(truth, list) and not any(isinstance(turn, dict) for turn in truth)
         truths: Any = truth if each else [truth] * len(completions)
-        texts = (
-            None if t is None else self.get_content(t) if isinstance(t, dict | list) else str(t)
-            for t in truths
-        )
-        pairs = zip(map(self.get_content, completions), texts, strict=True)
+        pairs = zip(map(self.get_content, completions), map(self._text, truths), strict=True)
         return [self._scorer.score(text, solution) for text, solution in pairs]
+
+    def _text(self, truth: Any) -> str:
+        if isinstance(truth, dict | list):
+            return self.get_content(truth)
+        return "" if truth is None else str(truth)
 
 
 class RewardRegistry:
@@ -165,3 +166,10 @@ class RewardRegistry:
 
 
 registry = RewardRegistry()
+
+
+def _forgive(name: str, error: Exception) -> None:
+    """Says that a reward scores 0. A failure of treadle's own grader is never a score."""
+    if isinstance(error, GraderError):
+        raise error
+    log.warning("the reward %s is 0, because it failed with %s", name, locate(error))

@@ -16,7 +16,8 @@ class Scorer(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
     prefers_ground_truth: ClassVar[bool] = False
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
+        """`solution` is empty if the caller gave none."""
         raise NotImplementedError
 
 
@@ -25,7 +26,7 @@ class Format(Scorer):
     require_all_tags: bool = False
     case_sensitive: bool = False
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         fold = str if self.case_sensitive else str.lower
         tags = map(fold, self.preferred_tags or ["think", "answer"])
         found = (f"</{tag}>" in fold(text).partition(f"<{tag}>")[2] for tag in tags)
@@ -39,7 +40,7 @@ class Accuracy(Scorer):
     split_on_think_tag: bool = True
     max_boxed_threshold: int = 6
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         if self.split_on_think_tag and "</think>" in text:
             text = text.rpartition("</think>")[2]
             if text.count("\\boxed") > self.max_boxed_threshold:
@@ -57,12 +58,12 @@ class R1(Scorer):
     format_weight: float = 0.5
     accuracy_weight: float = 1.0
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         thought, closed, answer = text.partition("<think>")[2].partition("</think>")
         if not closed or "</think>" in answer.partition("<think>")[2]:
             thought, answer = "", text
         formed = bool(thought.strip() and answer.strip())
-        right = solution is not None and solution.lower() in answer.lower()
+        right = bool(solution) and solution.lower() in answer.lower()
         return formed * self.format_weight + right * self.accuracy_weight
 
 
@@ -85,7 +86,7 @@ class ReasoningSteps(Scorer):
     base_score: float = 0.1
     pattern_weights: dict[str, float] | None = None
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         total = self.base_score * (len(text.split()) > self.min_words)
         for name, (weight, pattern) in _SIGNS_OF_STEPS.items():
             steps = len(re.findall(pattern, text, re.IGNORECASE | re.MULTILINE))
@@ -108,7 +109,7 @@ class RepetitionPenalty(Scorer):
     component_weights: dict[str, float] | None = None
     stopwords: set[str] | None = None
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         words = re.findall(r"\w+", text.lower())
         sentences = list(filter(None, map(str.strip, re.split(r"[.!?]", text))))
         if len(words) < max(1, self.min_words) or len(sentences) < self.min_sentences:
@@ -147,7 +148,7 @@ class CosineScaled(Scorer):
     def model_post_init(self, _: Any) -> None:
         _encoder(self.model_name)  # One that cannot be loaded must not pass for a reward of 0.
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         if not solution:
             return self.default_reward
         tokenizer, model = _encoder(self.model_name)
@@ -171,7 +172,7 @@ class ChandasMeter(Scorer):
         if self.meter.lower() not in _SYLLABLES:
             raise ValueError(f"meter should be one of {', '.join(_SYLLABLES)}")
 
-    def score(self, text: str, solution: str | None) -> float:
+    def score(self, text: str, solution: str) -> float:
         lines = re.split(r"[\n|]", text.lower())
         counts = [n for line in lines if (n := len(re.findall("a[iu]|[aāiīuūṛṝḷḹeo]", line)))]
         return counts.count(_SYLLABLES[self.meter.lower()]) / max(1, len(counts))
