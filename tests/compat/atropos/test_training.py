@@ -32,6 +32,17 @@ LETTERS = SUMS.replace(
     "    return sum(c.isascii() and c.isalpha() for c in choice.message.content) / 16\n"
     "if __name__",
 )
+CARELESS = """
+from atroposlib.envs.reward_fns import RewardFunction
+
+class Careless(RewardFunction):
+    def compute(self, completions):
+        return [float(text) for text in completions]
+
+for _ in range(2):
+    Careless()(["seven"])
+raise KeyError("no such deck")
+"""
 
 
 @pytest.fixture
@@ -238,10 +249,11 @@ async def test_only_train_takes_an_atropos_config(path, tmp_path):
         await run.rollout(load_config(path, ["atropos.port=1"]), tmp_path / "run", 1, Progress())
 
 
-async def test_a_crash_of_the_file_stops_the_run_with_its_cause(train, tmp_path):
-    write_files(tmp_path, {"env.py": "raise KeyError('no such deck')"})
+async def test_a_file_s_warnings_and_its_crash_reach_the_run(train, tmp_path, caplog):
+    write_files(tmp_path, {"env.py": CARELESS})
     with pytest.raises(RunError, match=r"exit status 1: .*no such deck.*env\.log"):
         await train(f"atropos.file={tmp_path}/env.py")
+    assert caplog.text.count("the environment: the reward careless is 0") == 1
 
 
 @pytest.mark.slow

@@ -59,8 +59,9 @@ async def train(config: Config, folder: Path, progress: Progress) -> None:
         raise ConfigError("atropos.options: they are for atropos.file, which is not set")
     if settings.file and not settings.file.with_name(settings.file.name.split(":")[0]).is_file():
         raise ConfigError(f"atropos.file: {settings.file} is not a file")
-    for key in sorted(settings.options.keys() & _SET_BY_THE_RUN.keys()):
-        raise ConfigError(f"atropos.options.{key}: set {_SET_BY_THE_RUN[key]} instead")
+    for option, key in _SET_BY_THE_RUN.items():
+        if option in settings.options:
+            raise ConfigError(f"atropos.options.{option}: set {key} instead")
     with http.listen("127.0.0.1", settings.port or 0, token) as listener:
         await runs.train(config, folder, progress, partial(_open, listener, token))
 
@@ -156,7 +157,7 @@ class _Posted:
 
     async def take(self, held: Collection[int], wanted: int, activity: str) -> list[Group]:
         """Counts sequences, as environments do when they decide that enough are queued."""
-        if held:
+        if held:  # A step is one batch, however many of its groups are skipped.
             return []
         self.progress.begin(activity, _batch_size(self.config))
         return list(map(self.ledger.group, await self._wait()))
@@ -174,6 +175,8 @@ class _Posted:
         size, shown = _batch_size(self.config), 0
         started, notices = time.monotonic(), 1
         while True:
+            for module, message in self.child.new_warnings() if self.child else ():
+                self.hub.warn(f"environment {module}", f"the environment: {message}")
             status = self.child.process.returncode if self.child else None
             if self.child and status:
                 how = f"exit status {status}" if status > 0 else f"signal {-status}"
