@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from treadle.compat.atropos import api
+from treadle.compat.atropos.hub import Hub
 from treadle.compat.safactory.buffer import Buffer
 from treadle.core import http
 from treadle.core.errors import RunError
@@ -53,15 +54,15 @@ async def open_server(
 
         app = http.make_app(environ.get(http.TOKEN_VARIABLE), api.explain)
         app.middlewares.append(stop_for_reset)
-        hub = api.add_routes(app, ledger)
-        buffer = Buffer(
+        hub: Hub = api.add_routes(app, ledger, lambda: bool(buffer.job))
+        buffer: Buffer = Buffer(
             ledger, config, overrides, environ, progress, lambda: bool(hub.registration)
         )
         buffer.add_routes(app)
         if config:
             from treadle.compat.atropos.supply import Supply
 
-            supply = Supply(hub, config, overrides, progress, lambda: bool(buffer.job))
+            supply = Supply(hub, config, overrides, progress)
         try:
             async with http.serve(app, listener):
                 yield supply.run if supply else asyncio.Event().wait

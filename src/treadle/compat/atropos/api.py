@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -47,8 +47,10 @@ _NO_EXAMPLE: dict[str, list[Any]] = {
 }
 
 
-def add_routes(app: web.Application, ledger: Ledger) -> Hub:
-    routes = _Routes(hub := Hub(ledger))
+def add_routes(
+    app: web.Application, ledger: Ledger, taken: Callable[[], bool] = lambda: False
+) -> Hub:
+    routes = _Routes(hub := Hub(ledger, taken))
     for method, path, handler in (
         ("GET", "/", routes.root),
         ("POST", "/register", routes.register),

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -52,14 +52,18 @@ class _State(Struct):
 
 
 class Hub:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, taken: Callable[[], bool] = lambda: False) -> None:
+        """`taken` says whether slime has the queue."""
         if ledger.generation is None:
             ledger.open_generation({})
         self.ledger = ledger
         self._queue = Queue(ledger)
+        self._taken = taken
         self._own_step: tuple[int, Version] | None = None
+        """The step and version of `treadle train`, if that is the trainer."""
         self._arrived = asyncio.Event()
         self._heard = dict.fromkeys(range(len(self._state().envs)), time.monotonic())
+        """When each environment last called."""
         self._sending: set[int] = set()
         self._warned: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -81,6 +85,8 @@ class Hub:
     def register(self, trainer: Registration) -> None:
         """Each rank of a trainer calls this, and the first one's settings hold."""
         self._refuse_if_training("take another trainer")
+        if self._taken():
+            raise Refusal(409, "slime has started here; use another server, or GET /reset_data")
         if (first := self.registration) is None:
             with self._change() as state:
                 state.registration, state.max_token_len = trainer, trainer.max_token_len
@@ -96,7 +102,7 @@ class Hub:
         self._own_step = trainer.starting_step, 0
         self._heard.clear()
         with self._change() as state:
-            # All count as silent, however they left: the next gets the name and its checkpoints.
+            # Silent, not disconnected, so that one that returns gets its name and checkpoints.
             for env in state.envs:
                 env.connected = True
             state.registration, state.max_token_len = trainer, trainer.max_token_len
@@ -265,7 +271,7 @@ class Hub:
             log.warning("%s", message)
 
     def _name(self, settings: EnvRegistration, state: _State) -> str:
-        """That of one which fell silent is free again, since its checkpoints are kept by name."""
+        """A silent environment's name is free again: restarted, it finds its checkpoints by it."""
         live = self._live(state)
         taken = {env.name for id_, env in enumerate(state.envs) if id_ in live or not env.connected}
         names = (f"{settings.desired_name or 'env'}_{number}" for number in count())

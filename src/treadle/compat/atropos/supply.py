@@ -1,7 +1,7 @@
 """Feeds an Atropos trainer from a treadle config. Its step is the policy's version."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.compat.atropos.hub import Hub
@@ -13,18 +13,11 @@ from treadle.feed import POLL_SECONDS, Feed, Order
 
 class Supply:
     def __init__(
-        self,
-        hub: Hub,
-        config: Path,
-        overrides: Sequence[str],
-        progress: Progress,
-        taken: Callable[[], bool],
+        self, hub: Hub, config: Path, overrides: Sequence[str], progress: Progress
     ) -> None:
-        """`taken` says whether another kind of trainer has the queue."""
         self._hub = hub
         self._config, self._overrides = config, overrides
         self._progress = progress
-        self._taken = taken
         self._feed: Feed | None = None
 
     async def run(self) -> None:
@@ -33,7 +26,7 @@ class Supply:
             if self._feed and self._feed.failure:
                 raise RunError(self._feed.failure)
             # A trainer launches its engine between registering and asking for a batch.
-            if not self._feed and self._hub.started and not self._taken():
+            if not self._feed and self._hub.started:
                 self._feed = Feed(self._order(), self._hub.ledger, self._progress)
             await asyncio.sleep(POLL_SECONDS)
 

@@ -46,7 +46,7 @@ class Buffer:
         progress: Progress,
         taken: Callable[[], bool],
     ) -> None:
-        """`taken` says whether another kind of trainer has the queue."""
+        """`taken` says whether an Atropos trainer has the queue."""
         self._ledger = ledger
         self._queue = Queue(ledger)
         self._config, self._overrides, self._environ = config, overrides, environ
@@ -77,9 +77,11 @@ class Buffer:
 
     async def _start(self, request: web.Request) -> web.Response:
         start = await http.read_json(request, Start, b"{}")
-        if self._taken():
-            raise http.Refusal(409, "an Atropos trainer has registered here; use another server")
         async with self._lock:
+            if self._taken():
+                raise http.Refusal(
+                    409, "an Atropos trainer has registered here; use another server"
+                )
             feed, job = self._feed, self.job
             if feed and feed.running and job and _same_trainer(job, start):
                 answer = {"message": "Rollout is already running", "pid": os.getpid()}
