@@ -161,6 +161,9 @@ async def test_what_would_leave_slime_waiting_is_raised(server, router, tmp_path
         await rollout(args)
     with pytest.raises(RunError, match="top_p must be 1"):
         await rollout(arguments(server.url, router, rollout_top_p=0.9))
+    for url in (None, server.url.removeprefix("http://")):
+        with pytest.raises(ConfigError, match="must be the URL of `treadle serve`"):
+            await rollout(arguments(url, router))
     with pytest.raises(ConfigError, match="no evaluation"):
         slime.generate_rollout(args, 0, None, evaluation=True)
     monkeypatch.setattr(slime, "_JOB", "another")

@@ -31,7 +31,10 @@ PATIENCE_SECONDS = 600.0
 
 _JOB = uuid.uuid4().hex
 """Tells the server this process's repeated starts from those of a new training."""
-_NORMALIZED = ("grpo", "gspo", "cispo", "reinforce_plus_plus_baseline")
+_SCALED = ("grpo", "gspo", "cispo")
+"""slime's advantage estimators that may divide by a group's deviation."""
+_NORMALIZED = (*_SCALED, "reinforce_plus_plus_baseline")
+"""Those that subtract its mean."""
 
 
 def generate_rollout(
@@ -46,8 +49,10 @@ def generate_rollout(
             "treadle gives slime no evaluation: leave out --eval-interval, or name another "
             "function in --eval-function-path"
         )
-    if not args.rollout_buffer_url:
-        raise ConfigError("--rollout-buffer-url must be the address of `treadle serve`")
+    if not (args.rollout_buffer_url or "").lower().startswith(("http://", "https://")):
+        raise ConfigError(
+            "--rollout-buffer-url must be the URL of `treadle serve`, such as http://127.0.0.1:8000"
+        )
     _post(args, "start_rollout", _start(args))
     while not (answer := _post(args, "get_rollout_data", {}))["success"]:
         if answer["data"]["meta_info"]["exhausted"]:
@@ -67,7 +72,7 @@ def normalize_rewards(args: Any, samples: Sequence[Any]) -> tuple[list[float], l
     rewards = [sample.reward for sample in samples]
     if not _normalizes(args):
         return rewards, rewards
-    scales = args.grpo_std_normalization and args.advantage_estimator in _NORMALIZED[:3]
+    scales = args.grpo_std_normalization and args.advantage_estimator in _SCALED
     episodes: dict[int, dict[int, float]] = {}
     for sample in samples:
         episodes.setdefault(sample.group_index, {})[sample.rollout_id] = sample.reward

@@ -98,6 +98,12 @@ async def test_a_server_that_is_down_is_avoided_and_taken_back(speaker, free_por
     await until(lambda: manager.pick() is manager.servers[0])
 
 
+async def test_an_address_that_is_no_url_is_not_waited_for(free_port):
+    manager = ServerManager([APIServerConfig(base_url=f"localhost:{free_port}/v1", timeout=1)])
+    with pytest.raises(ConfigError, match="base_url should be a URL"):
+        await manager.completion(prompt="x")
+
+
 async def test_conversations_do_not_use_up_the_slots_of_their_own_requests(speaker):
     manager = ServerManager([(await speaker(["a"], num_max_requests_at_once=1)).config])
     await manager.update_weight(0.01)

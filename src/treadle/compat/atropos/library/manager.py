@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.compat.atropos.library.managed import DummyManagedServer, ManagedServer
 from treadle.compat.atropos.library.servers import (
+    NO_SERVER,
     APIServer,
     Calls,
     NoServer,
@@ -94,7 +95,7 @@ class ServerManager(Calls):
 def _addressed(configs: Servers, slurm: bool) -> list[APIServerConfig]:
     listed = configs if isinstance(configs, list) else [APIServerConfig(**configs.model_dump())]
     if not listed:
-        raise ConfigError("no inference server is named: give --openai.base_url, or --model")
+        raise ConfigError(NO_SERVER)
     if isinstance(configs, list) or listed[0].base_url != "":
         urls = _slurm_urls() if slurm else []
     else:

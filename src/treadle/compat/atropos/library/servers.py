@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 PAUSE_SECONDS = 1.0
+NO_SERVER = "no inference server is named: give --openai.base_url, or --model"
 
 
 class Generated(NamedTuple):
@@ -89,12 +90,15 @@ class APIServer(Calls):
 
     @cached_property
     def openai(self) -> openai.AsyncOpenAI:
-        if self.config.base_url == "":
-            raise ConfigError("no inference server is named: give --openai.base_url, or --model")
-        key = self.config.api_key
+        url, key = self.config.base_url, self.config.api_key
+        if url == "":
+            raise ConfigError(NO_SERVER)
+        # The client would take it for a server that is down, which is waited for.
+        if url and not url.lower().startswith(("http://", "https://")):
+            raise ConfigError("base_url should be a URL such as http://127.0.0.1:8000/v1")
         return openai.AsyncOpenAI(
             api_key=(os.environ.get("OPENAI_API_KEY") if key is None else key) or "none",
-            base_url=self.config.base_url,
+            base_url=url,
             timeout=self.config.timeout,
             max_retries=0,
         )
