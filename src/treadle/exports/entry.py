@@ -77,7 +77,10 @@ class Played(Entry):
     def paths(self) -> list[Trajectory]:
         turns = self.episode.record.turns
         if not all(turn.sampled_ids for turn in turns):
-            raise RunError("these replies came from an OpenAI endpoint, as text; use --format sft")
+            raise RunError(
+                "these replies came from an OpenAI endpoint and have no tokens; "
+                "use --format sft or dpo, without --rows text or --max-tokens"
+            )
         return list(trajectories(turns))
 
     def chats(self) -> list[Chat]:

@@ -42,7 +42,7 @@ class Spelling(BaseEnv):
 
     @classmethod
     def config_init(cls):
-        server = APIServerConfig(base_url="http://me:sesame@127.0.0.1:1/v1", api_key="sesame")
+        server = APIServerConfig(base_url="http://me:a@sesame@127.0.0.1:1/v1", api_key="sesame")
         return SpellingConfig(group_size=2, tokenizer_name="nowhere/none"), server
 
     async def setup(self):
@@ -133,6 +133,7 @@ def test_every_covered_name_imports_and_only_in_this_process():
         ("from atroposlib.envs.base import Nope", r"treadle does not cover.*'Nope' from"),
         ("import no_such_package", "not installed.*no_such_package"),
         ("x = (", r"bad\.py, line 1"),
+        ("x = 1".encode("utf-16"), r"bad\.py: .*save it as UTF-8"),
         ("", "defines no BaseEnv"),
     ],
 )
@@ -144,7 +145,7 @@ def test_a_file_that_cannot_run_says_why(tmp_path, source, message):
 def test_the_page_shows_text_turns_and_nested_turns(tmp_path):
     turn = {"role": "user", "content": [{"type": "text", "text": "parts"}, {"image_url": "data:"}]}
     group = {"messages": ["plain", [turn], [[{"role": "agent", "content": "deep"}]]]}
-    (tmp_path / "g.jsonl").write_text(json.dumps(group | {"scores": [1, 2, 3]}) + "\n\n")
+    write_files(tmp_path, {"g.jsonl": f"\ufeff{json.dumps(group | {'scores': [1, 2, 3]})}\r\n\r\n"})
     files.generate_html(tmp_path / "g.jsonl")
     page = (tmp_path / "g.html").read_text()
     assert all(text in page for text in ("plain", "user: parts\n\n[image]", "agent: deep"))

@@ -16,7 +16,7 @@ from treadle.compat.atropos.library.types import Group
 log = logging.getLogger(__name__)
 
 _SECRET = re.compile(r"(api_?key|private_key|secret|password|(hf|auth|access|api)_token)s?$", re.I)
-_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _PAGE = (
     '<!doctype html><meta charset="utf-8"><title>{title}</title>'
     "<style>body{{font-family:sans-serif;max-width:60rem;margin:auto}}"
@@ -30,6 +30,7 @@ def encode(value: Any) -> bytes:
 
 
 def without_secrets(config: Any) -> Any:
+    """They are left out, not masked as by `Redactor`, so that the config can be loaded again."""
     if isinstance(config, dict):
         kept = (key for key in config if not _SECRET.search(str(key)))
         return {key: without_secrets(config[key]) for key in kept}
@@ -60,9 +61,9 @@ def generate_html(input_path: str | Path, output_path: str | Path | None = None)
     """A page with every group's messages and scores."""
     source = Path(input_path)
     target = Path(output_path or source.with_suffix(".html"))
-    with source.open("rb") as lines, target.open("w", encoding="utf-8") as page:
+    with source.open(encoding="utf-8-sig") as lines, target.open("w", encoding="utf-8") as page:
         page.write(_PAGE.format(title=html.escape(source.name)))
-        for number, group in enumerate(map(msgspec.json.decode, filter(bytes.strip, lines)), 1):
+        for number, group in enumerate(map(msgspec.json.decode, filter(str.strip, lines)), 1):
             page.write(f"<details><summary>Group {number}</summary>\n")
             for chat, score in zip(group.get("messages") or (), group["scores"], strict=False):
                 shown = html.escape(str(score)), html.escape(_transcript(chat))

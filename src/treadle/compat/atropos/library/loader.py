@@ -41,6 +41,8 @@ def run_file(target: str, arguments: Sequence[str]) -> None:
         cause = "what treadle does not cover" if ours else "what is not installed"
         raise ConfigError(f"{path} imports {cause}: {describe(error)}") from error
     except SyntaxError as error:
+        if error.filename is None:  # Null bytes, which is what UTF-16 looks like.
+            raise ConfigError(f"{path}: {error.msg}; save it as UTF-8") from error
         raise ConfigError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
 
 
