@@ -7,7 +7,7 @@ from treadle.exports.base import Export, Line
 
 def lines(export: Export) -> Iterator[Line]:
     for [first, *_], _ in export.selection.groups():
-        if first.score is not None:  # Or else the group is not complete.
+        if first.score is not None:  # A group has no scores until it is complete.
             assert first.group is not None
             first.paths()  # Refuses replies that have no ids.
             yield vars(export.run.scored_data(first.group))

@@ -170,7 +170,7 @@ class _Routes:
 
 
 def _explained(handler: Handler, hub: Hub) -> Handler:
-    """Refusals keep this API's shape in any application, and are logged, as stock clients don't."""
+    """Logs each refusal, because a stock client prints only its status."""
 
     async def answer(request: web.Request) -> web.StreamResponse:
         try:

@@ -14,10 +14,12 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from aiohttp import web
 from msgspec import Meta, Struct, field
 
+from treadle.compat.atropos.library.tokens import encode_prompt
 from treadle.core.errors import ContextOverflow, RequestError, TreadleError, describe
 from treadle.core.hashing import derive_seed
 from treadle.core.http import json_response, read_json
 from treadle.core.types import Filters
+from treadle.core.workers import map_at_once
 from treadle.engines.base import Request, Sample
 from treadle.engines.stops import trim
 from treadle.gateway.apis import base
@@ -105,15 +107,20 @@ def add_routes(
     app.add_routes([web.get("/health", routes.health), web.get("/v1/models", routes.models)])
 
 
+def explain(request: web.Request, error: Exception) -> web.Response:
+    """An error in OpenAI's shape."""
+    if not isinstance(error, TreadleError):
+        log.warning("%s failed: %s", request.path, describe(error))
+    status, body = base.openai_error(error)
+    return json_response(body, status)
+
+
 async def _answer(handler: _Handler, request: web.Request) -> web.Response:
     """Errors take OpenAI's shape, whatever shape the application's other routes give theirs."""
     try:
         return await handler(request)
     except Exception as error:
-        if not isinstance(error, TreadleError):
-            log.warning("%s failed: %s", request.path, describe(error))
-        status, body = base.openai_error(error)
-        return json_response(body, status)
+        return explain(request, error)
 
 
 class _Routes:
@@ -159,9 +166,12 @@ class _Routes:
             for index, choice in enumerate(found)
         ]
         sampled = sum(len(choice.sample.ids) for choice in found)
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": sampled}
+        usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": sampled,
+            "total_tokens": len(prompt) + sampled,
+        }
         head = {"id": base.new_id("cmpl-"), "created": int(time.time()), "model": body.model}
-        usage["total_tokens"] = len(prompt) + sampled
         return json_response(
             {**head, "object": "text_completion", "choices": choices, "usage": usage}
         )
@@ -212,13 +222,9 @@ class _Routes:
     async def _ids(self, prompt: str | list[int]) -> list[int]:
         """Text is the environment's own rendering, so control tokens in it are meant as such."""
         if isinstance(prompt, str):
-            tokenizer = self._codec.tokenizer
-            # A rendered template may have its own first token already.
-            begun = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
             if len(prompt) > 64 * self._limit:  # Not worth tokenizing.
                 raise ContextOverflow(f"prompt: too long for a context of {self._limit} tokens")
-            encode = partial(tokenizer.encode, add_special_tokens=not begun, verbose=False)
-            prompt = list(await asyncio.to_thread(encode, prompt))
+            prompt = await asyncio.to_thread(encode_prompt, self._codec.tokenizer, prompt)
         if not prompt:
             raise RequestError("prompt: it is missing or empty")
         if max(prompt) >= self._vocabulary:
@@ -250,7 +256,7 @@ class _Routes:
                 session=f"{seed:x}",
             )
             requests.append(request)
-        return await asyncio.gather(*map(self._choice, requests))
+        return await map_at_once(self._choice, requests, len(requests))
 
     async def _choice(self, request: Request) -> _Choice:
         sample = await self._policy.engine.generate(request)
@@ -258,6 +264,7 @@ class _Routes:
         return _Choice(sample, trim(self._codec.decode(said), request.stop)[0])
 
     def _settle(self, body: Body) -> None:
+        """Fills in what the request left out, and overrules what `on_policy` does not allow."""
         body.model = body.model or self._model
         overruled = self._on_policy and body.temperature != 0
         if overruled or body.temperature is None:

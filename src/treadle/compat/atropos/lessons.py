@@ -116,8 +116,8 @@ class Lessons:
         """Without the sampler's logprobs if they are in doubt, so the trainer uses its own."""
         logprobs = path.logprobs
         trained = list(compress(logprobs or (), path.loss_mask))
-        even = len(trained) > 1 and len(set(trained)) == 1
-        if even or not all(value > _RAREST for value in trained):  # Placeholders, then.
+        all_equal = len(trained) > 1 and len(set(trained)) == 1
+        if all_equal or not all(value > _RAREST for value in trained):  # They are placeholders.
             logprobs = None
         # 1 is also what a group has when it names no temperature.
         if other := set(path.temperatures) - {1.0, self.temperature}:

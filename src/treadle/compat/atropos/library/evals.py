@@ -51,11 +51,12 @@ class EvalBase(ABC):
         results = await map_at_once(partial(self.run_item, server_manager), items, len(items))
         rows, samples = zip(*results, strict=True)
         metrics = {key: fmean(row[key] for row in rows) for key in rows[0]}
+        if self.pass_at_n != self.pass_at_n_samples:
+            name += f":{self.pass_at_n_samples}"
         evaluate_log(
             metrics,
             getattr(self, "eval_dir", None),
-            name
-            + (f":{self.pass_at_n_samples}" if self.pass_at_n != self.pass_at_n_samples else ""),
+            name,
             server_manager.servers[0].config.model_name,
             began,
             time.time(),

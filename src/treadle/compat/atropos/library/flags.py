@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 M = TypeVar("M", bound=BaseModel)
 
 COMMANDS = ("serve", "process", "evaluate")
-_OWN = ("config", "model", "model-url", "set")
+_OWN = ("config", "model", "model-url")
 _USAGE = """\
 Usage: treadle atropos FILE serve|process|evaluate [FLAGS]
 
@@ -102,9 +102,9 @@ def read(kind: Any, words: Sequence[str]) -> Launch:
         for name, model in sections.items()
         for key, field in type(model).model_fields.items()
     }
-    given = _split(words[1:], [*fields, *_Switches.model_fields, *_OWN])
+    given = _split(words[1:], [*fields, *_Switches.model_fields, *_OWN, "set"])
     overrides = given.pop("set", [])
-    path, model, url = (_text(name, given.pop(name, None)) for name in _OWN[:3])
+    path, model, url = (_text(name, given.pop(name, None)) for name in _OWN)
     if (url or overrides) and not model:
         raise ConfigError(f"--{'model-url' if url else 'set'} needs --model")
     if url and overrides:
@@ -222,9 +222,9 @@ def _servers(default: Any, section: str, saved: Any, typed: dict[str, Any]) -> A
 
 
 def _first(servers: Servers | None) -> APIServerConfig:
-    first = (
-        next(iter(servers), None) if isinstance(servers, list) else servers
-    ) or ServerBaseline()
+    first = servers or ServerBaseline()
+    if isinstance(first, list):
+        first = first[0]
     return first if isinstance(first, APIServerConfig) else APIServerConfig(**dict(first))
 
 

@@ -67,10 +67,14 @@ def _is_per_token(key: str) -> bool:
 
 
 def _droppable(chat: Sequence[dict[str, Any]]) -> int:
-    """The first message stays, and so does the last reply with the observation that it answers."""
+    """How many messages go next: the oldest exchange, or else the oldest message.
+
+    The first message stays, and so does the last reply with the observation that it answers.
+    """
     roles = ["policy" if turn["role"] in POLICY_ROLES else turn["role"] for turn in chat[1:]]
     exchange = ["environment", "policy"]
-    older = (
-        roles[:-2] if roles[-2:] == exchange else roles[: -1 if roles[-1:] == ["policy"] else None]
-    )
-    return 2 if older[:2] == exchange else min(1, len(older))
+    if roles[-2:] == exchange:
+        del roles[-2:]
+    elif roles[-1:] == ["policy"]:
+        del roles[-1]
+    return 2 if roles[:2] == exchange else min(1, len(roles))

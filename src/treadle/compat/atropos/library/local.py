@@ -10,7 +10,6 @@ from treadle.compat.atropos import inference
 from treadle.config import Config, model_config
 from treadle.core import http
 from treadle.core.errors import ConfigError
-from treadle.gateway.apis.base import openai_error
 from treadle.gateway.policy import Policy
 from treadle.policy import open_policy
 
@@ -39,7 +38,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> str:
     policy = await stack.enter_async_context(open_policy(config, Path()))
     if not isinstance(policy, Policy):
         raise ConfigError("engine.kind: for an OpenAI endpoint, give --openai.base_url instead")
-    app = http.make_app(None, lambda _, error: http.json_response(*openai_error(error)[::-1]))
+    app = http.make_app(None, inference.explain)
     inference.add_routes(app, policy, config.model, config.sampling, config.seed)
     listener = stack.enter_context(http.listen("127.0.0.1", 0, None))
     await stack.enter_async_context(http.serve(app, listener))

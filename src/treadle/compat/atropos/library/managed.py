@@ -11,16 +11,15 @@ from pydantic import BaseModel
 
 from treadle.compat.atropos.library.servers import APIServer, chat_reply, text_reply
 from treadle.compat.atropos.library.tokens import encode_prompt
-from treadle.compat.atropos.library.types import MASKED
 from treadle.core.errors import ConfigError, EngineError
 from treadle.core.messages import calls_in, dump, read_messages, read_tools
 from treadle.gateway.apis.base import new_id
+from treadle.store.scored import MASKED, NO_LOGPROB
 from treadle.tokens.tools import ALIASES, FORMATS, ToolFormat
 
-UNSAMPLED = 1.0
-"""In place of a logprob, at a token of the prompt."""
 _VEILED = "\U000f0000think>"
-"""Templates drop the earlier reasoning that they recognise, and no node would match."""
+"""Stands in for `think>` while a chat is rendered. A template drops the earlier reasoning that it
+recognises, and then the prompt would extend no node."""
 
 
 class SequenceNode(BaseModel):
@@ -140,7 +139,7 @@ class ManagedServer:
                 full_text=prompt + text,
                 tokens=stem.tokens + added + ids,
                 masked_tokens=stem.masked_tokens + [MASKED] * len(added) + ids,
-                logprobs=stem.logprobs + [UNSAMPLED] * len(added) + logprobs,
+                logprobs=stem.logprobs + [NO_LOGPROB] * len(added) + logprobs,
                 metadata={"finish_reason": reason},
             )
             nodes.append(node)

@@ -29,6 +29,7 @@ def room(config: BaseEnvConfig, status: Mapping[str, Any]) -> float:
 
 
 def enough(config: BaseEnvConfig, status: Mapping[str, Any]) -> bool:
+    """Whether what is queued takes the trainer past `total_steps`."""
     queued = status["queue_size"] * config.group_size // config.batch_size
     return bool(status["current_step"] + queued > config.total_steps)
 

@@ -15,14 +15,17 @@ from treadle.compat.atropos.library.manager import ServerManager
 from treadle.compat.atropos.library.servers import APIServer
 from treadle.compat.atropos.library.settings import BaseEnvConfig, ReasoningConfig, Servers
 from treadle.compat.atropos.library.tokens import load_tokenizer
-from treadle.compat.atropos.library.types import MASKED, Group, Item
+from treadle.compat.atropos.library.types import Group, Item
 from treadle.core.workers import map_at_once
+from treadle.store.scored import MASKED
 
 log = logging.getLogger(__name__)
 
 _ALWAYS = ("tokens", "masks", "scores", "advantages", "ref_logprobs", "messages", "images")
-_IF_GIVEN = ("inference_logprobs", "distill_token_ids", "distill_logprobs")
-_NULL_IF_UNSET = ("ref_logprobs", "overrides", "group_overrides", *_IF_GIVEN[1:])
+"""The fields that the default collector's groups have even if no sequence gave them."""
+_TEACHERS = ("distill_token_ids", "distill_logprobs")
+_IF_GIVEN = ("inference_logprobs", *_TEACHERS)
+_NULL_IF_UNSET = ("ref_logprobs", "overrides", "group_overrides", *_TEACHERS)
 
 
 class Rollouts(ABC):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.compat.atropos.library.types import MASKED
 from treadle.core.errors import ModelError, describe
+from treadle.store.scored import MASKED
 
 POLICY_ROLES = ("assistant", "agent")
 
@@ -21,7 +21,7 @@ def load_tokenizer(name: str) -> Any:
 def encode_prompt(tokenizer: Any, text: str) -> list[int]:
     """A rendered template may have its own first token already."""
     begun = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return list(tokenizer.encode(text, add_special_tokens=not begun))
+    return list(tokenizer.encode(text, add_special_tokens=not begun, verbose=False))
 
 
 def tokenize_for_trainer(

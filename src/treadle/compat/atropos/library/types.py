@@ -7,9 +7,6 @@ number: TypeAlias = int | float
 Group: TypeAlias = dict[str, Any]
 """A `ScoredDataGroup` as it really comes, with whatever else its environment put in it."""
 
-MASKED = -100
-"""The mask of a token that is not trained."""
-
 
 class Message(TypedDict, total=False):
     role: str

@@ -32,9 +32,9 @@ def parse_tool_call(
         except (ValueError, AttributeError, RecursionError):
             continue
         known = [tool.get("function", tool).get("name") for tool in available_tools or ()]
-        return (
-            (_NO_CALL, arguments, True) if known and name not in known else (name, arguments, False)
-        )
+        if known and name not in known:
+            return _NO_CALL, arguments, True
+        return name, arguments, False
     return _NO_CALL, {}, True
 
 
@@ -45,10 +45,8 @@ def select_best_index(
     secondary_lower_is_better: bool = True,
 ) -> int:
     """The secondary score breaks ties, and then the order does."""
-    first, second = (
-        (-1 if primary_higher_is_better else 1),
-        (1 if secondary_lower_is_better else -1),
-    )
+    first = -1 if primary_higher_is_better else 1
+    second = 1 if secondary_lower_is_better else -1
     ranks = [(first * a, second * b) for a, b in zip(primary_scores, secondary_scores, strict=True)]
     return ranks.index(min(ranks))
 
