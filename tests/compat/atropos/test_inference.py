@@ -14,7 +14,6 @@ from treadle.engines.base import EngineSettings
 from treadle.engines.local.engine import LocalEngine
 from treadle.gateway.call import SamplingSettings
 from treadle.gateway.policy import Policy
-from treadle.tokens.codec import ChatCodec
 
 PROMPT = [256, 40, 41, 42]
 
@@ -26,11 +25,6 @@ class Client:
     async def post(self, path, **body):
         async with self.session.post(self.url + path, json=body) as response:
             return response.status, await response.json()
-
-
-@pytest.fixture
-def letters(tiny):
-    return ChatCodec.load(str(tiny))
 
 
 @pytest.fixture

@@ -4,15 +4,14 @@ import asyncio
 import json
 import math
 import signal
-import socket
 import subprocess
-import time
 from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
 
 from helpers import ROOT, TREADLE, processes_with, write_files
+from outside import until
 from treadle import run
 from treadle.compat.atropos import training
 from treadle.config import load_config
@@ -43,12 +42,6 @@ for _ in range(2):
     Careless()(["seven"])
 raise KeyError("no such deck")
 """
-
-
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @pytest.fixture
@@ -99,13 +92,15 @@ class Poster:
 
 
 @pytest.fixture
-def serving(train, port):
+def serving(train, free_port):
     @asynccontextmanager
     async def serving(*overrides):
-        task = asyncio.create_task(train(f"atropos.port={port}", "atropos.timeout=60", *overrides))
+        task = asyncio.create_task(
+            train(f"atropos.port={free_port}", "atropos.timeout=60", *overrides)
+        )
         await asyncio.sleep(0)  # It claims the port before anything else.
         try:
-            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+            async with aiohttp.ClientSession(f"http://127.0.0.1:{free_port}") as session:
                 yield Poster(session), task
         finally:
             task.cancel()
@@ -195,11 +190,11 @@ async def test_a_request_during_a_step_waits_for_the_new_weights(serving, monkey
         assert (await task).steps[1].metrics["logprob_gap_max"] < 1e-3
 
 
-async def test_waiting_is_said_aloud_and_has_an_end(train, port, monkeypatch, caplog):
+async def test_waiting_is_said_aloud_and_has_an_end(train, free_port, monkeypatch, caplog):
     monkeypatch.setattr(training, "NOTICE_SECONDS", 0.1)
     with pytest.raises(RunError, match=r"atropos.timeout: no group has come .* 0 of 8 sequences"):
-        await train(f"atropos.port={port}", "atropos.timeout=0.5")
-    assert f"rollout_server_url http://127.0.0.1:{port}" in caplog.text
+        await train(f"atropos.port={free_port}", "atropos.timeout=0.5")
+    assert f"rollout_server_url http://127.0.0.1:{free_port}" in caplog.text
 
 
 async def test_a_step_waits_for_a_minimum_and_takes_it_first(
@@ -267,10 +262,7 @@ async def test_a_loaded_file_trains_and_dies_and_resumes_with_the_run(train, pat
                 await asyncio.sleep(0.02)
         finally:
             first.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + 10
-    while processes_with(file):
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.02)
+    await until(lambda: not processes_with(file))
     assert audit(folder).ok
     steps = read_status(folder).step + 8
     status = await train(f"atropos.file={file}", f"train.steps={steps}")

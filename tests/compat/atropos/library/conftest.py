@@ -1,4 +1,3 @@
-import asyncio
 import sys
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
@@ -11,18 +10,12 @@ from treadle.compat.atropos import inference
 from treadle.compat.atropos.library.settings import APIServerConfig
 from treadle.core import http
 from treadle.gateway.call import SamplingSettings
-from treadle.tokens.codec import ChatCodec
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     for name in ("servers.PAUSE_SECONDS", "client.PAUSE_SECONDS", "serving.POLL_SECONDS"):
         monkeypatch.setattr(f"treadle.compat.atropos.library.{name}", 0.005)
-
-
-@pytest.fixture(scope="session")
-def letters(tiny):
-    return ChatCodec.load(str(tiny))
 
 
 @pytest.fixture
@@ -53,22 +46,6 @@ def speaker(host, letters, tiny):
         return SimpleNamespace(config=config, requests=policy.engine.requests)
 
     return speaker
-
-
-@pytest.fixture
-def free_port():
-    with http.listen("127.0.0.1", 0, None) as listener:
-        return listener.getsockname()[1]
-
-
-@pytest.fixture
-def until():
-    async def until(condition):
-        async with asyncio.timeout(30):
-            while not condition():
-                await asyncio.sleep(0.005)
-
-    return until
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from helpers import CHATML, TOOLS, byte_tokenizer, user
+from outside import until
 from treadle.compat.atropos.library.evals import EvalBase, pass_at_k
 from treadle.compat.atropos.library.managed import ManagedServerAdapter
 from treadle.compat.atropos.library.manager import ServerManager
@@ -82,7 +83,7 @@ async def test_a_large_n_is_spread_over_the_servers(speaker):
     assert metrics["server/s_eval_request_time_avg"] > 0
 
 
-async def test_a_server_that_is_down_is_avoided_and_taken_back(speaker, free_port, until):
+async def test_a_server_that_is_down_is_avoided_and_taken_back(speaker, free_port):
     up = await speaker(repeat("up"))
     down = up.config.model_copy(update={"base_url": f"http://127.0.0.1:{free_port}/v1"})
     manager = ServerManager([down, up.config])

@@ -7,6 +7,7 @@ import numpy
 import pytest
 from aiohttp import web
 
+from outside import until
 from treadle.compat.atropos import api
 from treadle.compat.atropos.library import client, pacing
 from treadle.compat.atropos.library.env import BaseEnv
@@ -115,21 +116,21 @@ async def start(make):
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def polls(env, until, count=5):
+async def polls(env, count=5):
     for _ in range(count):
         before = env.status_dict
         await until(lambda: env.status_dict is not before)  # noqa: B023
 
 
-async def test_behind_a_slow_trainer_the_queue_stops_at_its_cap(server, start, until):
+async def test_behind_a_slow_trainer_the_queue_stops_at_its_cap(server, start):
     env, _ = start(max_batches_offpolicy=2)
     await until(lambda: len(server.posted()) >= 4)
-    await polls(env, until)
+    await polls(env)
     assert server.items() == [1, 2, 3, 4]
     assert env.wandb_prepend == "counting_0"
 
 
-async def test_it_waits_for_a_trainer_takes_its_end_and_then_disconnects(server, start, until):
+async def test_it_waits_for_a_trainer_takes_its_end_and_then_disconnects(server, start):
     await server.stack.aclose()
     server.ledger.reset()
     env, task = start(total_steps=-1)
@@ -146,7 +147,7 @@ async def test_it_waits_for_a_trainer_takes_its_end_and_then_disconnects(server,
     assert server.hub.env_status(0)["env_weight"] == 0.01  # It no longer has a share.
 
 
-async def test_a_restart_and_lost_replies_cost_no_group_and_double_none(server, start, until):
+async def test_a_restart_and_lost_replies_cost_no_group_and_double_none(server, start):
     class Slow(Counting):
         last, go = 6, asyncio.Event()
 
@@ -168,7 +169,7 @@ async def test_a_restart_and_lost_replies_cost_no_group_and_double_none(server, 
     assert (env.env_id, server.lose_replies) == (0, 0)
 
 
-async def test_an_evaluation_shelves_items_and_they_are_done_later(server, start, until):
+async def test_an_evaluation_shelves_items_and_they_are_done_later(server, start):
     class Stopped(Counting):
         last, cancelled, go = 2, 0, asyncio.Event()
 
@@ -191,7 +192,7 @@ async def test_an_evaluation_shelves_items_and_they_are_done_later(server, start
     assert server.items() == [1, 2, 11, 12]
 
 
-async def test_a_jump_over_an_interval_still_checkpoints_and_evaluates(server, start, until):
+async def test_a_jump_over_an_interval_still_checkpoints_and_evaluates(server, start):
     env, task = start(steps_per_eval=2)
     await until(lambda: len(server.posted()) == 6)
     server.at_step(2)
@@ -208,7 +209,7 @@ async def test_a_jump_over_an_interval_still_checkpoints_and_evaluates(server, s
     assert (again.wandb_prepend, again.taken) == ("counting_0", 6)
 
 
-async def test_an_error_or_a_timeout_loses_only_its_item(server, start, until, caplog):
+async def test_an_error_or_a_timeout_loses_only_its_item(server, start, caplog):
     class Flaky(Counting):
         last, cleaned = 4, 0
 
