@@ -81,7 +81,7 @@ async def test_the_trainer_s_step_is_the_version_and_bounds_the_queue(
 
 
 async def test_no_trainer_can_register_beside_slime(server, settings, tmp_path):
-    await server.start(counting_config(tmp_path), settings, RL_GLOBAL_BATCH_SIZE=2)
+    await server.start(counting_config(tmp_path), [*settings, "engine.weights=outside"])
     await server.post("/start_rollout")
     status, body = await server.call("POST", "/register", TRAINER)
     assert status == 409 and "slime" in body["detail"]

@@ -62,7 +62,7 @@ async def run_child(arguments: Sequence[str], log: Path) -> AsyncIterator[Child]
             start = output.tell()
             process = await asyncio.create_subprocess_exec(
                 *("/bin/sh", "-c", _TETHER, "sh"),
-                *(sys.executable, "-P", "-u", "-c", _MAIN, copy, "atropos", *arguments),
+                *(sys.executable, "-P", "-u", "-c", _MAIN, str(copy), "atropos", *arguments),
                 stdin=tether,
                 stdout=output,
                 stderr=output,
