@@ -56,7 +56,7 @@ class Stories(treadle.Env):
         assert not os.listdir("/" + self.original), "the node sees the driver's files"
         text = (await episode.chat(row["prompt"])).text
         async with episode.sandbox() as sandbox:
-            if node == "first" and next(self.played) >= 4:
+            if node == "first" and next(self.played) >= 6:
                 (self.signals / "stuck").touch()
                 await asyncio.Event().wait()
             assert (await sandbox.run("echo $((6 * 7))")).output == "42\\n"
@@ -66,7 +66,8 @@ class Stories(treadle.Env):
 
 
 @sealed
-def test_training_outlives_a_node_and_takes_in_a_new_one(tmp_path):
+def test_overlapped_training_outlives_a_node_and_takes_in_a_new_one(tmp_path):
+    """The first node plays a group, an evaluation and the start of the next group, then hangs."""
     rows = "".join(json.dumps({"prompt": f"Tell a story about {n} cats."}) + "\n" for n in range(9))
     marks = "def mark(text):\n    return sum(text.encode()) % 101 / 100\n"
     signals, folder = tmp_path, tmp_path / "project" / "run"
@@ -77,8 +78,8 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(tmp_path):
         model=MODEL,
         env={"name": "env.py:Stories", "tasks": "data/rows.jsonl", "options": options},
         sampling={"max_tokens": 6},
-        train={"steps": 2, "group_size": 4, "groups_per_step": 1, "max_staleness": 0},
-        eval={"tasks": 0},
+        train={"steps": 2, "group_size": 4, "groups_per_step": 1, "max_staleness": 1},
+        eval={"tasks": 1},
         engine={"kind": "vllm", "urls": "http://127.0.0.1:8000", "dtype": "float32"},
         rollout={"concurrency": 4},
         ray={"address": ADDRESS, "episodes": 2},
@@ -95,6 +96,7 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(tmp_path):
         assert train.poll() is None
 
     wait_for("stuck")
+    wait_for(folder / "checkpoints" / "step-000001")
     start_node("second", 1, home)
     wait_for("second")
     first.kill()
@@ -103,15 +105,20 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(tmp_path):
     assert audit(folder).problems == []
     status = read_status(folder)
     assert [step.metrics["grad_norm"] > 0 for step in status.steps] == [True, True]
-    assert max(step.metrics["logprob_gap_max"] for step in status.steps) < 0.01
+    assert [step.metrics["staleness_max"] for step in status.steps] == [0, 1]
+    assert status.steps[0].metrics["logprob_gap_max"] < 0.01
     with read_run(folder) as reader:
-        groups = [[e.record for e in reader.group_episodes(id_)] for id_ in (1, 2)]
-    assert [sum(record.reward is not None for record in group) for group in groups] == [4, 4]
+        trained = reader.query("SELECT id FROM groups WHERE state = 'trained' ORDER BY id")
+        episodes = [reader.group_episodes(id_) for [id_] in trained.fetchall()]
+        episodes += [reader.evaluation_episodes(result.id) for result in status.evals]
+    groups = [[episode.record for episode in group] for group in episodes]
+    assert [sum(r.reward is not None for r in group) for group in groups] == [4, 4, 1, 1]
     records = [record for group in groups for record in group]
     lost = [record.failure for record in records if record.failure]
     assert 1 <= len(lost) <= 2 and all("was lost" in reason for reason in lost)
-    assert [sum(node in r.metrics for r in records) for node in ("first", "second")] == [4, 4]
-    assert {turn.policy_version for record in groups[1] for turn in record.turns} == {1}
+    assert [sum(node in r.metrics for r in records) for node in ("first", "second")] == [6, 4]
+    versions = [{turn.policy_version for r in group for turn in r.turns} for group in groups]
+    assert versions == [{0}, {0, 1}, {0}, {2}]
 
 
 TRICKS = """
