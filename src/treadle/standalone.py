@@ -45,6 +45,6 @@ def _write_sessions(config: Config, folder: Path) -> Iterator[Ledger]:
         if ledger.has_sessions():
             # Each turn records how it was sampled, so only the model itself must stay the same.
             check_resumable(ledger.config() or {}, config, folder, ("sampling.", "seed"))
-        elif "scored" in ledger.episode_counts():
+        elif ledger.has_results():
             raise RunError(f"{folder} holds a training run; give the gateway a folder of its own")
         yield ledger
