@@ -12,7 +12,17 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from helpers import LETTERS_ENV, MODEL, TOOLS, TREADLE, letters_config, picture, showing, user
+from helpers import (
+    LETTERS_ENV,
+    MODEL,
+    TOOLS,
+    TREADLE,
+    letters_config,
+    picture,
+    showing,
+    user,
+    write_files,
+)
 from treadle import run
 from treadle.config import load_config
 from treadle.core import http
@@ -158,6 +168,33 @@ async def test_a_request_has_its_key_its_sampling_and_the_user_s_fields():
     assert body == sent | {"tools": TOOLS, "max_completion_tokens": 9}
     assert headers["Authorization"] == "Bearer secret" and "X-Safactory-Session-Id" not in headers
     assert requests[1][1]["messages"][1]["tool_calls"][0]["function"] == call["function"]
+
+
+async def test_a_login_in_netrc_is_neither_sent_nor_in_a_key_s_way(tmp_path, monkeypatch):
+    write_files(tmp_path, {"netrc": "default login me password mine\n"})
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    async with stand_in(completion(content="a")) as (url, requests):
+        for key in (None, "secret"):
+            await endpoint(url, key=key).chat([user("a")], 1, 4)
+    assert [headers.get("Authorization") for headers, _ in requests] == [None, "Bearer secret"]
+
+
+async def test_the_proxy_variables_are_followed(monkeypatch):
+    async with (
+        stand_in(completion(content="direct")) as (url, _),
+        stand_in(completion(content="proxied")) as (proxy, _),
+    ):
+        monkeypatch.setenv("http_proxy", proxy)
+        for exempt, text in (("other", "proxied"), ("127.0.0.1", "direct")):
+            monkeypatch.setenv("no_proxy", exempt)
+            assert (await endpoint(url).chat([user("a")], 1, 4))[0].text == text
+
+
+async def test_an_endpoint_that_never_answers_times_out():
+    with http.listen("127.0.0.1", 0, None) as silent:
+        client = Endpoint([http.url_of(silent)], "m", None, timeout=0.05, retries=0, body={})
+        with pytest.raises(EngineError, match=r"gave no reply: it took more than 0\.05 s"):
+            await client.chat([user("a")], 1, 4)
 
 
 async def test_a_session_s_calls_carry_its_name_and_its_images():

@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -97,8 +99,10 @@ class Endpoint:
             pause = min(0.5 * 2**attempt, 30)
             try:
                 status, asked_pause, raw = await self._post(url, data, session)
-            except (aiohttp.ClientError, TimeoutError) as error:
+            except aiohttp.ClientError as error:
                 problem = describe(error)
+            except TimeoutError:
+                problem = f"it took more than {self.timeout:g} s"
             else:
                 if status == 200 and (answer := _read(url, raw)):
                     return answer[0], self._receipt(answer[1])
@@ -126,10 +130,16 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self.key}"
         limit = aiohttp.ClientTimeout(total=self.timeout)
         async with (
-            aiohttp.ClientSession(timeout=limit, trust_env=True) as http,
+            aiohttp.ClientSession(timeout=limit, proxy=_proxy(url)) as http,
             http.post(url, data=data, headers=headers, allow_redirects=False) as response,
         ):
             return response.status, response.headers.get("Retry-After", ""), await response.read()
+
+
+def _proxy(url: str) -> str | None:
+    """aiohttp's `trust_env` would also send a login from ~/.netrc, and refuse a key beside it."""
+    parts = urlsplit(url)
+    return None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
 
 
 def _chat_url(base: str) -> str:
