@@ -44,7 +44,13 @@ async def build(recipe: Recipe, kind: Kind, settings: SandboxSettings) -> Image:
     recipe = replace(recipe, dockerfile=recipe.dockerfile.replace("\r\n", "\n"))
     image_id = digest(recipe.dockerfile, recipe.context and await _hash(recipe.context))
     obtain = partial(_obtain, image_id, recipe, kind, settings)
-    return await _images.obtain((cache_folder(), kind, image_id), obtain)
+    try:
+        return await _images.obtain((cache_folder(), kind, image_id), obtain)
+    except OSError as error:
+        raise SandboxError(
+            f"cannot keep images in {cache_folder()}: {error.strerror or error}; "
+            "TREADLE_CACHE can name another folder"
+        ) from error
 
 
 async def labels(engine: Engine) -> list[str]:

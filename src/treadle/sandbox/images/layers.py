@@ -10,7 +10,7 @@ import tarfile
 from pathlib import Path
 from typing import IO, Any
 
-from treadle.core.errors import SandboxError
+from treadle.core.errors import SandboxError, last_words
 from treadle.core.files import cache_folder
 from treadle.sandbox.base import SYSTEM_PATH, Image
 from treadle.sandbox.bubblewrap import host
@@ -69,14 +69,10 @@ def _extract(source: IO[bytes], scratch: Path) -> Path:
     root.mkdir(mode=0o755)
     # GNU tar keeps a hostile archive's links from leading it out of the folder.
     flags = ["--no-same-owner", "--same-permissions", "--anchored", "--exclude=dev/*"]
-    result = subprocess.run(
-        ["tar", "-xf", packed, "-C", root, *flags, "--exclude=./dev/*"],
-        capture_output=True,
-        errors="replace",
-        check=False,
-    )
+    command = ["tar", "-xf", str(packed), "-C", str(root), *flags, "--exclude=./dev/*"]
+    result = subprocess.run(command, capture_output=True, check=False)
     if result.returncode:
-        raise SandboxError(f"an image layer does not unpack: {result.stderr.splitlines()[0]}")
+        raise SandboxError(f"an image layer does not unpack: {last_words(result.stderr, 2)}")
     uid = host.sandbox_uid()
     for parent, folders, files in os.walk(root):
         for name in files:
@@ -90,12 +86,16 @@ def _extract(source: IO[bytes], scratch: Path) -> Path:
 
 
 def _whiteout(parent: Path, name: str) -> None:
-    """Turns an archive's note of a deletion into the overlay file system's."""
+    """Turns an archive's note of a deletion into the overlay file system's.
+
+    It deletes only from lower layers, so what this layer has under the same name stays.
+    """
     mode = parent.stat().st_mode
     parent.chmod(mode | stat.S_IWUSR)
     (parent / name).unlink()
-    if name == ".wh..wh..opq":
-        os.setxattr(parent, "user.overlay.opaque", b"y")
-    else:
-        os.mknod(parent / name.removeprefix(".wh."), stat.S_IFCHR, 0)
+    deleted = parent if name == ".wh..wh..opq" else parent / name.removeprefix(".wh.")
+    if not os.path.lexists(deleted):
+        os.mknod(deleted, stat.S_IFCHR, 0)
+    elif stat.S_ISDIR(deleted.lstat().st_mode):
+        os.setxattr(deleted, "user.overlay.opaque", b"y")
     parent.chmod(mode)

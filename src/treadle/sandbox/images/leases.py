@@ -123,7 +123,7 @@ def remove_tree(folder: Path) -> None:
 
 def _leases() -> Iterator[tuple[Path, set[str], bool]]:
     """Each lease, its claims, and whether its process lives."""
-    for folder in (cache_folder() / "leases").glob("*"):
+    for folder in (cache_folder() / "leases").glob("*/"):
         try:
             with (folder / "claims").open() as file:
                 claims = set(file.read().split())
