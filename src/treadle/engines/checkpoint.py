@@ -22,7 +22,7 @@ def read_checkpoint(model: str, checkpoint: Path | None) -> Layers:
         return Layers(checkpoint, None)
     try:
         base = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(
             f"{checkpoint} is not a checkpoint: it has no usable config.json or {ADAPTER_CONFIG}"
         ) from error

@@ -79,7 +79,8 @@ class _Output:
         self.exit_code: int = 128 + signal.SIGKILL
         self.total = 0
         self.expired = False
-        self._marker = re.compile(b"(?!)")
+        """Whether the running command's time was declared up."""
+        self._marker = re.compile(b"(?!)")  # Matches nothing.
         self._kept = bytearray()
         self._later = b""
 
@@ -207,14 +208,14 @@ class Bash:
             return
         try:
             if output.ended.is_set():  # Read its last words, unless a job holds the pipe open.
-                await _happens(output.empty, 0.1)
+                await _wait_at_most(output.empty, 0.1)
                 return
             # Ended from inside, so that the launcher reaps its child. An orphan would hold the
             # sandbox open until the machine's init got round to it.
             output.process.write_eof()
             if output.status is None and self._group:
                 await output.process.signal_group(self._group, signal.SIGKILL)
-            await _happens(output.ended, INTERRUPT_GRACE)
+            await _wait_at_most(output.ended, INTERRUPT_GRACE)
         finally:
             await output.process.close()
 
@@ -246,7 +247,6 @@ async def _wait(
     return None
 
 
-async def _happens(event: asyncio.Event, timeout: float) -> bool:
+async def _wait_at_most(event: asyncio.Event, timeout: float) -> None:
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), timeout)
-    return event.is_set()

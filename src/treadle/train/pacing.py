@@ -67,9 +67,8 @@ class Pacer:
         # With a whole step's groups waiting, the trainer is the slower, and more would only age.
         if ready >= self._places(self.wanted, 1):
             return False
-        return ahead >= 0 and ready + len(self._awaited(now)) + 1 <= self._places(
-            self.wanted, ahead
-        )
+        begun = ready + len(self._awaited(now))
+        return ahead >= 0 and begun + 1 <= self._places(self.wanted, ahead)
 
     def take(self, now: float) -> int | None:
         """The oldest ready group, unless the step must wait. One that is stale takes no place."""
@@ -78,6 +77,7 @@ class Pacer:
             return None
         group = min(self._ready, key=lambda id_: (self._ready[id_], id_))
         slack = self._slack(self._ready[group])
+        # With this place gone, each older group must still find one by its last step.
         older = sorted(other for other in self._awaited(now) if other < slack)
         if any(rank > self._places(self.wanted - 1, s) for rank, s in enumerate(older, 1)):
             self._waited = True
@@ -114,6 +114,6 @@ def _patience(ended: Collection[float], running: Collection[float]) -> float:
     """The seconds after which a group is a straggler."""
     if len(ended) < 3:
         return math.inf
-    # Those still running can only raise it. At first, the quickest alone have ended.
+    # The quickest end first, so the ages of running groups count too, but only to raise it.
     samples = sorted(ended), sorted([*ended, *running])
     return _STRAGGLER * max(seconds[(len(seconds) - 1) * 9 // 10] for seconds in samples)

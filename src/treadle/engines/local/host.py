@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
@@ -36,33 +36,37 @@ class Adapter:
         return cls(folder, config, tensors)
 
 
+class _Queue(NamedTuple):
+    """The requests that wait for one adapter, and the task that will put it on."""
+
+    admitting: asyncio.Task[None]
+    requests: list[asyncio.Future[None]]
+
+
 class Host:
     """The model wears one adapter at a time, so a request for another waits its turn."""
 
     def __init__(self, model: LocalModel, settings: EngineSettings, decode: Decode) -> None:
-        self._model = model
+        self.model = model
         self._engine = LocalEngine(model, settings, decode)
         self._worn: Adapter | None = None
         self._turn = asyncio.Lock()
-        self._waiting: dict[Adapter | None, tuple[object, list[asyncio.Future[None]]]] = {}
-        """By adapter, the task that will put it on and the requests that wait for that."""
+        self._waiting: dict[Adapter | None, _Queue] = {}
         self.context_length = self._engine.context_length
-        self.vocabulary = model.vocabulary
         self.placeholder: int | None = getattr(model.module.config, "image_token_id", None)
 
     async def generate(self, request: Request, adapter: Adapter | None) -> Sample:
         admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if adapter not in self._waiting:
-            self._waiting[adapter] = asyncio.create_task(self._admit(adapter)), []
-        self._waiting[adapter][1].append(admitted)
+            self._waiting[adapter] = _Queue(asyncio.create_task(self._admit(adapter)), [])
+        self._waiting[adapter].requests.append(admitted)
         await admitted
         # Nothing is awaited between there and the engine's queue, so the adapter is still on.
         return await self._engine.generate(request)
 
     async def wear(self, adapter: Adapter | None) -> None:
         async with self._turn:
-            if adapter is not self._worn:
-                await self._change(lambda: self._wear(adapter))
+            await self._switch(adapter)
 
     async def load_base(self, source: str) -> None:
         async with self._turn:
@@ -78,18 +82,25 @@ class Host:
         async with self._turn:
             failure = None
             try:
-                if adapter is not self._worn:
-                    await self._change(lambda: self._wear(adapter))
+                await self._switch(adapter)
             except Exception as error:
                 failure = error
-            for admitted in self._waiting.pop(adapter)[1]:
-                if not admitted.done():
-                    admitted.set_exception(failure) if failure else admitted.set_result(None)
+            for admitted in self._waiting.pop(adapter).requests:
+                if admitted.cancelled():
+                    continue
+                if failure:
+                    admitted.set_exception(failure)
+                else:
+                    admitted.set_result(None)
             await asyncio.sleep(0)  # They join the engine's queue before the turn passes on.
+
+    async def _switch(self, adapter: Adapter | None) -> None:
+        if adapter is not self._worn:
+            await self._change(lambda: self._wear(adapter))
 
     async def _change(self, change: Callable[[], None]) -> None:
         await self._engine.update(0)
-        changing = asyncio.ensure_future(self._model.call(change))
+        changing = asyncio.ensure_future(self.model.call(change))
         try:
             await asyncio.shield(changing)
         except asyncio.CancelledError:
@@ -97,7 +108,7 @@ class Host:
             raise
 
     def _wear(self, adapter: Adapter | None) -> None:
-        model = self._model
+        model = self.model
         # A run's versions differ only in their tensors, so the layers can stay.
         alike = adapter and self._worn and adapter.config == self._worn.config
         self._worn = None
@@ -125,6 +136,6 @@ class Host:
     def _load_base(self, source: str) -> None:
         self._wear(None)
         try:
-            self._model.overwrite(source)
+            self.model.overwrite(source)
         except Exception as error:
             raise ModelError(f"cannot load {source}: {describe(error)}") from error

@@ -237,7 +237,7 @@ class Routes:
         self, body: _Sampling, prompt: list[int], images: list[Picture], max_tokens: int
     ) -> Request:
         _refuse(body, "logit_bias")
-        if max(prompt) >= self._host.vocabulary:
+        if max(prompt) >= self._host.model.vocabulary:
             raise RequestError(f"prompt: id {max(prompt)} is not in the vocabulary")
         if (room := self._host.context_length - len(prompt)) < 1:
             raise self._overflow(len(prompt))

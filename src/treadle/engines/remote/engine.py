@@ -30,6 +30,7 @@ FIRST_WAIT_SECONDS = 0.25
 
 _APIS: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
 _LESSER_APIS: dict[str, type[Api]] = {"vllm": AtroposVllm, "sglang": SglangRouter}
+"""What another trainer may run in the place of each kind of server."""
 
 
 class RemoteEngine:
@@ -155,11 +156,12 @@ async def connect(
 ) -> AsyncIterator[RemoteEngine]:
     """The servers of `settings`, all up. Unless their weights are another trainer's, they hold
     those that they were launched with. `images` is `template.images`, for a vision model."""
+    authorization = {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
     async with aiohttp.ClientSession(
         # Idle connections are dropped before the servers do it, at 5 s, under a request.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=CHECK_SECONDS),
-        headers={"Content-Type": "application/json", **authorization(settings)},
+        headers={"Content-Type": "application/json", **authorization},
     ) as http:
         roots = dict.fromkeys(url.removesuffix("/v1") for url in settings.urls)
         places = [(http, root, model, settings.model or model, images) for root in roots]
@@ -178,11 +180,6 @@ async def connect(
             await asyncio.gather(*(server.close() for server in servers))
             if settings.weights == "run":
                 await shelf.clear()
-
-
-def authorization(settings: EngineSettings) -> dict[str, str]:
-    """The header that carries the API key, if there is one."""
-    return {"Authorization": f"Bearer {settings.key}"} if settings.key else {}
 
 
 def _failure(servers: Sequence[Server]) -> EngineError:

@@ -26,7 +26,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from treadle.core.errors import SandboxError
+from treadle.core.errors import SandboxError, last_words
 from treadle.sandbox.base import SYSTEM_PATH, Image, SandboxSettings
 from treadle.sandbox.bubblewrap import host, views
 from treadle.sandbox.bubblewrap.process import Child
@@ -130,8 +130,7 @@ class BubblewrapHolder:
             )
             _, complaint = await process.communicate()
             if process.returncode:
-                cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-                raise SandboxError(f"cannot listen inside the sandbox: {cause}")
+                raise SandboxError(f"cannot listen inside the sandbox: {last_words(complaint, 1)}")
             _, [descriptor], _, _ = socket.recv_fds(ours, 1, 1, socket.MSG_CMSG_CLOEXEC)
         return socket.socket(fileno=descriptor)
 

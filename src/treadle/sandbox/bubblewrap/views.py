@@ -14,7 +14,7 @@ from treadle.sandbox.users import Account
 
 ROOT = "/episode/root"
 IMAGE = "/image"
-_NOT_THE_EPISODE_S = [
+_HIDDEN_ON_HOST = [
     *host.SHARED,
     "/etc/ld.so.*",
     "/etc/nsswitch.conf",
@@ -40,7 +40,7 @@ def verifier(
     private: str,
 ) -> list[str]:
     """`holder` is where we see the holder's root, and `private` is a folder in it."""
-    protected, hidden = (settings.protected, []) if image.layers else ([], _NOT_THE_EPISODE_S)
+    protected, hidden = (settings.protected, []) if image.layers else ([], _HIDDEN_ON_HOST)
     try:
         entries = merge.plan(Path(f"{holder}{ROOT}"), Path(f"{holder}{IMAGE}"), protected, hidden)
     except merge.Crowded as error:
