@@ -4,7 +4,7 @@ import sqlite3
 
 import pytest
 
-from helpers import letters_config
+from helpers import CHATML, byte_tokenizer, letters_config
 from treadle import run
 from treadle.config import load_config
 from treadle.core.progress import Progress
@@ -84,3 +84,14 @@ def test_a_checkpoint_from_another_step_fails(folder):
 def test_a_damaged_checkpoint_fails(folder):
     (folder / "checkpoints/step-000003/adapter_model.safetensors").write_bytes(b"")
     assert "damaged" in audit(folder).problems[0]
+
+
+async def test_a_checkpoint_may_have_folders_in_it(tmp_path, tiny):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    byte_tokenizer({"default": CHATML, "tool_use": CHATML}).save_pretrained(model)
+    config = load_config(letters_config(tmp_path, model), ["train.lora=null", "train.steps=1"])
+    await run.train(config, tmp_path / "run", Progress())
+    assert audit(tmp_path / "run").ok
+    [template] = tmp_path.glob("run/checkpoints/step-000001/*/tool_use.jinja")
+    template.write_text("")
+    assert audit(tmp_path / "run").problems == [f"{template} is missing or damaged"]

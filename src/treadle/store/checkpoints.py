@@ -22,7 +22,7 @@ class Manifest(Struct, frozen=True):
     version: Version
     fingerprint: str
     files: dict[str, str]
-    """The SHA-256 of each file."""
+    """The SHA-256 of each file, by its path within the checkpoint."""
 
 
 def fingerprint(before: str, groups: Iterable[Group]) -> str:
@@ -83,11 +83,12 @@ class Checkpoints:
         except Exception:
             self._clear_scratch()  # It may be what filled the disk, and the ledger needs room.
             raise
-        files = {file.name: file_digest(file) for file in sorted(self._scratch.iterdir())}
+        written = (path for path in sorted(self._scratch.rglob("*")) if path.is_file())
+        files = {str(path.relative_to(self._scratch)): file_digest(path) for path in written}
         manifest = Manifest(step.number, step.version, step.fingerprint, files)
         (self._scratch / MANIFEST).write_bytes(msgspec.json.encode(manifest))
         self.folder.mkdir(exist_ok=True)
-        _flush(*self._scratch.iterdir(), self._scratch)
+        _flush(*self._scratch.rglob("*"), self._scratch)
         self._scratch.rename(self.path(step))
         _flush(self.folder, self.folder.parent)
 
