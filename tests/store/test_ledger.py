@@ -1,7 +1,10 @@
+import json
 import sqlite3
+import subprocess
 
 import pytest
 
+from helpers import TREADLE
 from treadle.core.errors import RunError
 from treadle.core.types import EpisodeRecord, Task, Turn
 from treadle.store import schema
@@ -37,6 +40,20 @@ def test_an_episode_comes_back_as_it_went_in_while_the_writer_lives(ledger, tmp_
     ledger.end_episode(ledger.start_episode(ledger.open_group("a", 1, 0, 0).id, 0), record)
     with read_run(tmp_path) as run:
         assert [episode.record for episode in run.usable_episodes()] == [record]
+
+
+def test_a_run_is_read_in_a_folder_that_cannot_be_written(tmp_path):
+    def groups():
+        sealed = ["bwrap", "--dev-bind", "/", "/", "--ro-bind", tmp_path, tmp_path]
+        shown = subprocess.check_output([*sealed, TREADLE, "status", tmp_path, "--json"])
+        return json.loads(shown)["groups"]
+
+    with write_run(tmp_path) as ledger:
+        ledger.open_generation({})
+        ledger.add_tasks([(Task("a", "prompt"), "train")])
+        ready_group(ledger, "a")
+        assert groups()["ready"] == 1
+    assert groups()["ready"] == 1  # Now that the write-ahead log is gone.
 
 
 def test_a_folder_has_one_writer(ledger, tmp_path):

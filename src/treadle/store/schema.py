@@ -4,6 +4,7 @@ A released migration is never edited. A new database is made by running them all
 exercises the same path that an old run folder takes.
 """
 
+import os
 import sqlite3
 from pathlib import Path
 
@@ -228,6 +229,9 @@ MIGRATIONS = [
 def connect(path: Path, write: bool) -> sqlite3.Connection:
     """Opens a database at the newest format. A reader migrates a private copy, never the run's."""
     uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'ro'}"
+    # Even to read, SQLite would make the write-ahead log. With none there, no writer is at work.
+    if not (write or os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists()):
+        uri += "&immutable=1"
     db = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
     try:
         [version] = db.execute("PRAGMA user_version").fetchone()
