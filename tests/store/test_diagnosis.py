@@ -66,6 +66,11 @@ async def test_groups_without_variance(train, reward, advice):
     assert advice in found["no variance"].advice
 
 
+@pytest.mark.parametrize("reward", ["1e-17 * letters", "0.5 + 1e-7 * letters"])
+async def test_scores_that_differ_by_rounding_have_no_variance(train, reward):
+    assert "no variance" in await train(f"return {reward}", "train.max_skipped_groups=6")
+
+
 async def test_equal_scores_are_no_fault_to_an_advantage_that_compares_nothing(train, tmp_path):
     (tmp_path / "mine.py").write_text("def raw(scores): return scores")
     assert "no variance" not in await train("return 0.5", f"train.advantage={tmp_path}/mine.py:raw")

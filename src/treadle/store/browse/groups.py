@@ -37,7 +37,9 @@ class GroupRow(Struct, frozen=True):
 
     @property
     def varies(self) -> bool:
-        return len(self.scores) > 1 and not math.isclose(min(self.scores), max(self.scores))
+        """By more than rounding, with the tolerance of `train.advantages.centered`."""
+        low, high = min(self.scores, default=0), max(self.scores, default=0)
+        return not math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-12)
 
 
 class GroupFilter(Struct, frozen=True):
