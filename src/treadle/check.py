@@ -1,6 +1,7 @@
 """Assembles the parts for `treadle tasks check`."""
 
 import logging
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import fmean
@@ -58,25 +59,26 @@ async def _pass_rates(
     runner: Runner, tasks: list[Task], samples: int, config: Config, progress: Progress
 ) -> dict[str, float]:
     """Over scored episodes alone: one that fails is tried again, and never counts as a miss."""
-    outcomes: dict[str, list[bool]] = {}
-    failures: dict[str, str | None] = {}
+    outcomes: dict[str, list[bool]] = defaultdict(list)
+    failures: dict[str, list[str | None]] = defaultdict(list)
+    patience = min(len(tasks), config.rollout.max_failed_groups)
 
     async def attempt(draw: tuple[Task, int]) -> None:
         task, sample = draw
         for retry in range(config.rollout.retries + 1):
             record = await runner.run(task, derive_seed(config.seed, task.id, sample, retry))
             if record.reward is not None:
-                outcomes.setdefault(task.id, []).append(record.passed)
+                outcomes[task.id].append(record.passed)
                 break
         else:
-            failures[task.id] = record.failure
-            if not outcomes and len(failures) >= min(len(tasks), config.rollout.max_failed_groups):
+            failures[task.id].append(record.failure)
+            if not outcomes and sum(len(lost) == samples for lost in failures.values()) >= patience:
                 raise RunError(f"every episode fails: {record.failure}")
         progress.advance()
 
     draws = [(task, sample) for task in tasks for sample in range(samples)]
     progress.begin("sampling", len(draws))
     await map_at_once(attempt, draws, config.rollout.concurrency)
-    for name, failure in failures.items():
-        log.warning("%s: episodes that failed are not counted: %s", name, failure)
+    for name, causes in failures.items():
+        log.warning("%s: episodes that failed are not counted: %s", name, causes[-1])
     return {name: fmean(passes) for name, passes in outcomes.items()}

@@ -90,6 +90,8 @@ async def test_a_model_s_pass_rate_counts_only_scored_episodes(tmp_path, codec, 
     folder = write_tasks(tmp_path, {name: TASKS[name] for name in ("gpu", "unsolved")})
     config = load_config(None, ["model=m", "agent.max_turns=1", "rollout.concurrency=1"])
     assert [f.pass_rate for f in await check(config, folder, 4, Progress())] == [None, 0.25]
+    replies = iter([EngineError("down")] * 3 + ["touch a"])  # The first episode has no retry left.
+    assert [f.pass_rate for f in await check(config, folder, 2, Progress())] == [None, 1]
     replies = cycle([EngineError("down")])
     with pytest.raises(RunError, match=r"every episode fails: .*down"):
         await check(config, folder, 4, Progress())
