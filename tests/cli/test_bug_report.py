@@ -132,6 +132,18 @@ def test_a_failed_command_is_in_the_log_and_the_report(tmp_path, treadle):
     assert found["Steps to reproduce"][0].startswith("treadle rollout config.yaml")
 
 
+def test_a_server_s_log_has_no_secret_of_its_config(tmp_path, treadle, monkeypatch):
+    def fail(*_):
+        raise RunError("refused hunter2-hunter2")
+
+    monkeypatch.setattr("treadle.compat.atropos.api.add_routes", fail)
+    config = {"env": {"name": "env.py:Echo"}, "agent": {"env": {"PLAIN": "hunter2-hunter2"}}}
+    write_files(tmp_path, {**FILES, "run.yaml": json.dumps(config)})
+    with pytest.raises(RunError):
+        treadle("serve", "--run", tmp_path / "run", "--port", 0, "--config", tmp_path / "run.yaml")
+    assert "RunError: refused [secret]" in logfile.read_log(tmp_path / "run")
+
+
 def test_early_entries_wait_until_the_folder_is_a_run(tmp_path):
     with live(False, logfile.RunLog(tmp_path, "eval", None)):
         assert not list(tmp_path.iterdir())

@@ -9,11 +9,14 @@ from contextlib import suppress
 from importlib.metadata import version
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from treadle.cli.console import plain, shorten
-from treadle.config import Config
 from treadle.core.redaction import Redactor
 from treadle.store.reader import DATABASE
+
+if TYPE_CHECKING:
+    from treadle.config import Config
 
 LOG = "treadle.log"
 MAX_BYTES = 1 << 20
@@ -25,11 +28,11 @@ _STARTED = re.compile(r"^\S+ INFO started `treadle (\w+)`", re.MULTILINE)
 class RunLog(RotatingFileHandler):
     """Holds its entries back until the folder is a run, so that a failed start leaves nothing."""
 
-    def __init__(self, folder: Path, command: str, config: Config | None) -> None:
+    def __init__(self, folder: Path, command: str, config: "Config | None") -> None:
         super().__init__(folder / LOG, "a", MAX_BYTES, backupCount=1, encoding="utf-8", delay=True)
         self._database = folder.absolute() / DATABASE
         self._redactor = config.redactor() if config else Redactor()
-        self._turn = threading.Lock()
+        self._writing = threading.Lock()
         self._waiting: deque[logging.LogRecord] = deque(maxlen=200)
         self.note(f"started `treadle {command}`, version {version('treadle')}")
 
@@ -51,7 +54,7 @@ class RunLog(RotatingFileHandler):
         super().close()
 
     def catch_up(self) -> None:
-        with self._turn, suppress(OSError):  # Such as a folder that may not be read.
+        with self._writing, suppress(OSError):  # Such as a folder that may not be read.
             while self._waiting and self._database.is_file():
                 super().emit(self._waiting.popleft())
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from treadle.cli.common import Overrides, RunOption
+from treadle.cli.common import Overrides, RunOption, read_config
 from treadle.cli.serving import Host, until_stopped
 
 
@@ -32,11 +32,14 @@ def serve(
     from treadle.compat.serve import open_server
     from treadle.core.http import TOKEN_VARIABLE, listen, url_of
 
+    # For the secrets that the log must leave out. The model may be the trainer's to name.
+    loaded = read_config(config, [*(overrides or ()), "model=unnamed"]) if config else None
+
     async def answer() -> None:
         out = sys.stdout
         with (
             listen(host, port, os.environ.get(TOKEN_VARIABLE)) as listener,
-            live(False, RunLog(run, "serve", None)) as progress,
+            live(False, RunLog(run, "serve", loaded)) as progress,
             redirect_stdout(sys.stderr),  # What an environment prints is not our result.
         ):
             opening = open_server(run, listener, config, overrides or (), os.environ, progress)
