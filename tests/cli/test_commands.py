@@ -15,7 +15,7 @@ import yaml
 from safetensors.torch import load_file
 
 from helpers import LETTERS_ENV, MODEL, ROOT, TREADLE, cli, letters_config, write_files
-from treadle.cli.console import plain
+from treadle.cli.console import plain, shorten
 from treadle.core.errors import RunError
 from treadle.engines.base import EngineSettings
 from treadle.engines.local.model import LocalModel
@@ -57,6 +57,7 @@ def start_until_it_progresses(config, folder, *options):
 def test_help_and_reading_commands_import_nothing_heavy():
     code = (
         "import sys, treadle, treadle.cli.main; assert 'pydantic' not in sys.modules; "
+        "import treadle.cli.logfile; assert 'treadle.config' not in sys.modules; "
         "import treadle.run, treadle.cli.results, treadle.cli.doctor; treadle.Env; "
         "import treadle.cli.bug_report, treadle.cli.replay; "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
@@ -66,6 +67,15 @@ def test_help_and_reading_commands_import_nothing_heavy():
 
 def test_terminal_escapes_stay_text():
     assert plain("a\x1b[2J\r\x9b\nb") == "a\\x1b[2J\\r\\x9b\nb"
+
+
+def test_one_of_a_thing_is_singular(tmp_path, tiny, treadle):
+    config = letters_config(tmp_path, tiny)
+    keys = [f"model={tiny}", f"env.name={config.with_name('env.py')}:Letters", "train.steps=1"]
+    keys += ["sampling.max_tokens=6", "eval.tasks=1"]
+    said = treadle("demo", "--run", tmp_path / "run", *(f"--set={key}" for key in keys)).output
+    assert "rate on 1 task:" in said and "after 1 step." in said and "of 1 task (" in said
+    assert shorten("abc", 2) == "a\n[1 character left out]\nc"
 
 
 def test_config_prints_utf8_in_any_locale():

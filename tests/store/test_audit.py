@@ -35,7 +35,7 @@ def test_a_sound_run_passes_wherever_it_is_moved(folder):
 @pytest.mark.parametrize(
     ("damage", "finding"),
     [
-        ("DELETE FROM episodes WHERE id = 1", "episodes were recorded"),
+        ("DELETE FROM episodes WHERE id = 1", "episodes that were recorded"),
         ("DELETE FROM groups WHERE id = 1", "groups that are gone"),
         ("DELETE FROM turns WHERE episode = 1 AND position = 1", "turns missing"),
         ("DELETE FROM steps WHERE number = 3", "a step that the ledger does not have"),

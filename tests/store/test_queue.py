@@ -135,7 +135,7 @@ def test_only_a_generation_that_follows_outside_weights_takes_their_versions(led
         ("UPDATE groups SET state = 'handed' WHERE id = 3", "handed over"),
         ("UPDATE groups SET state = 'ready', delivery = NULL WHERE id = 1", "more or fewer groups"),
         ("UPDATE tallies SET n = n + 1", "running totals"),
-        ("DELETE FROM deliveries", "deliveries were recorded"),
+        ("DELETE FROM deliveries", "0 of the deliveries that were recorded, not 1"),
     ],
 )
 def test_the_audit_finds_damage_to_the_queue(ledger, tmp_path, damage, finding):

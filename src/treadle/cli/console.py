@@ -15,7 +15,13 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def shorten(text: str, limit: int) -> str:
     """Keeps the start and the end."""
     half, extra = limit // 2, len(text) - limit
-    return f"{text[:half]}\n[{extra} characters left out]\n{text[-half:]}" if extra > 0 else text
+    if extra <= 0:
+        return text
+    return f"{text[:half]}\n[{plural(extra, 'character')} left out]\n{text[-half:]}"

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from textwrap import indent
 
-from treadle.cli.console import out, plain
+from treadle.cli.console import out, plain, plural
 from treadle.core.types import EpisodeRecord, Evaluation
 from treadle.store.audit import Audit
 from treadle.store.reader import read_run
@@ -31,10 +31,10 @@ def step_line(number: int, metrics: Mapping[str, float]) -> str:
 def held_out_line(result: Evaluation) -> str:
     low, high = result.interval
     when = "the checkpoint" if result.step is None else f"step {result.step}"
-    failed = f"; {result.failed} failed episodes not counted" if result.failed else ""
+    failed = f"; {plural(result.failed, 'failed episode')} not counted" if result.failed else ""
     reward = f", mean reward {_reward(result):.3g}" if _is_dense(result) else ""
     return (
-        f"held-out at {when}: {result.pass_rate:.0%} of {result.tasks} tasks "
+        f"held-out at {when}: {result.pass_rate:.0%} of {plural(result.tasks, 'task')} "
         f"(95% interval {low:.0%} to {high:.0%}){reward}{failed}"
     )
 
@@ -100,8 +100,8 @@ def then_and_now(folder: Path) -> None:
         )
         prompts = run.prompts()
     out.print(
-        f"\nHeld-out pass rate on {last.tasks} tasks: {first.pass_rate:.0%} before, "
-        f"{last.pass_rate:.0%} after {last.step} steps.",
+        f"\nHeld-out pass rate on {plural(last.tasks, 'task')}: {first.pass_rate:.0%} before, "
+        f"{last.pass_rate:.0%} after {plural(last.step or 0, 'step')}.",
         style="bold",
     )
     if _is_dense(first) or _is_dense(last):

@@ -160,7 +160,7 @@ def _check_database(run: Reader) -> Iterator[str]:
     for table in ("generations", "versions", "evaluations", "groups", "episodes", "deliveries"):
         [present] = run.query(f"SELECT count(*) FROM {table}").fetchone()
         if present != made.get(table, 0):
-            yield f"{made.get(table, 0)} {table} were recorded, but {present} are there"
+            yield f"the ledger has {present} of the {table} that were recorded, not {made.get(table, 0)}"
 
 
 def _check_rules(run: Reader) -> Iterator[str]:
