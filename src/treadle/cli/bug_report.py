@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from treadle.cli.console import plain, shorten
 from treadle.cli.logfile import commands_in, read_log
-from treadle.cli.results import outcome
+from treadle.cli.results import outcome, tally
 from treadle.config import Config
 from treadle.core.messages import as_text
 from treadle.core.redaction import MARK, Redactor
@@ -99,7 +99,7 @@ def _summary(config: Mapping[str, Any], status: Status) -> str:
         "model": status.model,
         "engine": setting("engine", "kind"),
         "step": f"{status.step}{', finished' * status.finished}",
-        "episodes": ", ".join(f"{n} {state}" for state, n in status.episodes.items() if n),
+        "episodes": tally(status.episodes),
     }
     lines = [f"{name}: {value}" for name, value in facts.items() if value]
     lines += (f"{n} failed: {cause}" for cause, n in islice(status.failures.items(), 5))

@@ -8,6 +8,7 @@ from textwrap import indent
 from treadle.cli.console import out, plain, plural
 from treadle.core.types import EpisodeRecord, Evaluation
 from treadle.store.audit import Audit
+from treadle.store.browse.curves import held_out
 from treadle.store.reader import read_run
 from treadle.store.status import Status, read_status
 
@@ -39,6 +40,10 @@ def held_out_line(result: Evaluation) -> str:
     )
 
 
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {state}" for state, n in counts.items() if n) or "none"
+
+
 def outcome(record: EpisodeRecord) -> str:
     if record.reward is None:
         return f"failed: {record.failure}" if record.failure else "no reward"
@@ -65,10 +70,10 @@ def status(run: Status) -> None:
         out.print(step_line(step.step, step.metrics))
     for result in run.evals:
         out.print(held_out_line(result))
-    out.print(f"episodes: {_counts(run.episodes)}")
+    out.print(f"episodes: {tally(run.episodes)}")
     for cause, times in islice(run.failures.items(), 5):
         out.print(plain(f"  {times} failed: {cause}"))
-    out.print(f"groups: {_counts(run.groups)}")
+    out.print(f"groups: {tally(run.groups)}")
     for reason, times in run.skipped.items():
         out.print(f"  {times} skipped: {reason}")
     if run.checkpoint:
@@ -80,7 +85,7 @@ def status(run: Status) -> None:
 
 def audit(result: Audit) -> None:
     for name in ("episodes", "groups", "steps"):
-        out.print(plain(f"{name}: {_counts(getattr(result, name))}"))
+        out.print(plain(f"{name}: {tally(getattr(result, name))}"))
     for problem in result.problems:
         out.print(plain(f"problem: {problem}"), style="red")
     out.print("The audit passes." if result.ok else "The audit fails.", style="bold")
@@ -89,11 +94,10 @@ def audit(result: Audit) -> None:
 def then_and_now(folder: Path) -> None:
     """The first and last held-out rates, and one task that shows the difference."""
     with read_run(folder) as run:
-        results = [result for result in run.evaluations() if result.step is not None]
-        alike = [result for result in results if result.temperature == results[-1].temperature]
-        if len(alike) < 2:
+        results = held_out(run)
+        if len(results) < 2:
             return
-        first, last = alike[0], alike[-1]
+        first, last = results[0], results[-1]
         then, now = (
             {e.task: e.record for e in run.evaluation_episodes(result.id) if not e.record.failure}
             for result in (first, last)
@@ -129,7 +133,3 @@ def _attempt(title: str, record: EpisodeRecord) -> None:
         for message in turn.messages if position else turn.messages[-1:]:
             mark = "  > " if message["role"] == "assistant" else "    "
             out.print(indent(plain(message["content"].strip() or "(nothing)"), mark))
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{n} {state}" for state, n in counts.items() if n) or "none"

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError, describe
+from treadle.core.files import storable
 from treadle.core.messages import as_text
 from treadle.core.progress import Progress
 from treadle.core.types import EpisodeRecord, Evaluation, Step
@@ -115,8 +116,7 @@ class Logger(Progress):
 
     def _rollout(self, task: str, record: EpisodeRecord) -> Rollout:
         lines = map(as_text, Tree(record.turns).conversation(len(record.turns) - 1))
-        text, half = "\n".join(lines).encode(errors="replace").decode(), MAX_ROLLOUT // 2
-        text = self._subject.redactor.text(text)
+        text, half = storable(self._subject.redactor.text("\n".join(lines))), MAX_ROLLOUT // 2
         if len(text) > MAX_ROLLOUT:
             text = f"{text[:half]}\n[...]\n{text[-half:]}"
         return Rollout(task, record.reward or 0.0, text)

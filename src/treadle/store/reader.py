@@ -114,9 +114,9 @@ class Reader:
 
     def has_results(self) -> bool:
         """Whether an episode was scored or a group posted."""
-        scored = "SELECT 1 FROM episodes WHERE generation = :generation AND state = 'scored'"
+        played = "SELECT 1 FROM episodes WHERE generation = :generation AND state = 'scored'"
         posted = "SELECT 1 FROM groups WHERE generation = :generation AND task IS NULL"
-        return bool(self.query(f"SELECT EXISTS ({scored}) OR EXISTS ({posted})").fetchone()[0])
+        return bool(self.query(f"SELECT EXISTS ({played}) OR EXISTS ({posted})").fetchone()[0])
 
     def note(self, name: str, kind: type[T]) -> T | None:
         sql = "SELECT value FROM notes WHERE generation = :generation AND name = :name"
@@ -185,13 +185,13 @@ class Reader:
 
     def recent_passes(self, task: str, groups: int) -> tuple[int, int]:
         """How many episodes passed in a task's newest groups, and how many were scored."""
-        passed, scored = self.query(
+        passed, total = self.query(
             "SELECT total(passed), total(scored) FROM (SELECT * FROM passes "
             "WHERE generation = :generation AND task = :task ORDER BY group_id DESC LIMIT :groups)",
             task=task,
             groups=groups,
         ).fetchone()
-        return int(passed), int(scored)
+        return int(passed), int(total)
 
     def open_groups(self, evaluation: int | None = None) -> list[OpenGroup]:
         found = self.query(
