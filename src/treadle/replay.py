@@ -111,6 +111,8 @@ class _Keeper(AsyncExitStack):
 
 
 class _Playback:
+    """Stands in for the policy, and notes how each call differs from the stored one."""
+
     def __init__(self, record: EpisodeRecord) -> None:
         self._record = record
         self._tree = Tree(record.turns)

@@ -24,8 +24,10 @@ from treadle.store.reader import Reader
 _EPISODES = 128
 _TURNS = 8
 _GROUPS = 48
-_STEPS = 10
+_STEPS = 3
 """How many of the newest are looked at; turns are of each episode."""
+_TREND_STEPS = 10
+"""About how many it takes for learning to show."""
 _ENOUGH = 8
 """No share is taken of fewer things."""
 _SOLVED = 0.8
@@ -97,7 +99,7 @@ class _Examination:
             )
 
     def cut_off(self) -> Iterator[Finding]:
-        young = self.collected < 2 * _GROUPS and self.step < _STEPS and self.has_groups
+        young = self.collected < 2 * _GROUPS and self.step < _TREND_STEPS and self.has_groups
         if young and not (self.settled or self.stuck()):
             return
         cuts = [[said.finish_reason == "length" for said in e.replies] for e in self.graded]
@@ -118,7 +120,7 @@ class _Examination:
             )
 
     def drift(self) -> Iterator[Finding]:
-        gaps = self.values("logprob_gap", self.step - 3, self.step)
+        gaps = self.newest("logprob_gap")
         # The limit that a server is held to at the start. A low temperature magnifies rounding.
         limit = self.setting("engine.max_logprob_gap") or math.inf
         limit /= min(self.setting("sampling.temperature") or 1, 1)
@@ -132,8 +134,8 @@ class _Examination:
             )
 
     def entropy(self) -> Iterator[Finding]:
-        first, last = self.values("entropy", 0, 3), self.values("entropy", self.step - 3, self.step)
-        passes = self.values("pass_rate", self.step - 3, self.step)
+        first, last = self.values("entropy", 0, _STEPS), self.newest("entropy")
+        passes = self.newest("pass_rate")
         if not (first and last and passes) or fmean(passes) >= _SOLVED:
             return
         if fmean(last) < min(0.1, max(first) / 10):
@@ -147,7 +149,8 @@ class _Examination:
 
     def no_variance(self) -> Iterator[Finding]:
         recent = [group for group in recent_groups(self.run, _GROUPS) if group.scores]
-        # Equal scores that were not skipped had advantages from elsewhere, unless none ever are.
+        # Where equal scores are skipped, a group that was trained despite them had advantages of
+        # its own, or from the user's function. So it taught something.
         taught = "trained" if self.setting("train.skip_equal_scores") else None
         flat = list(takewhile(lambda group: not group.varies and group.state != taught, recent))
         throughout = self.settled and len(flat) == len(recent) >= _ENOUGH // 2
@@ -188,8 +191,9 @@ class _Examination:
                 return
 
     def parting(self, start: Evaluation, end: Evaluation) -> str | None:
+        """Says so if training reward rose beyond its noise, and held-out reward stayed behind."""
         first, last = start.step or 0, end.step or 0
-        width = min(_STEPS, (last - first) // 3)
+        width = min(_TREND_STEPS, (last - first) // 3)
         early = self.values("reward", first, first + width)
         late = self.values("reward", last - width, last)
         if min(len(early), len(late)) < 2:
@@ -212,6 +216,9 @@ class _Examination:
 
     def stuck(self) -> bool:
         return not self.step and self.collected >= self.patience()
+
+    def newest(self, metric: str) -> list[float]:
+        return self.values(metric, self.step - _STEPS, self.step)
 
     def values(self, metric: str, after: int, until: int) -> list[float]:
         steps = step_metrics(self.run, list(range(after + 1, until + 1))).values()

@@ -1,4 +1,4 @@
-"""What each view of the page is given. A function takes a run and the view's query."""
+"""What each view of the page is given: a method of `Views`, which takes the view's query."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import compress

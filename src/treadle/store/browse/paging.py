@@ -42,7 +42,7 @@ def page(
         if matches(row):
             started = time.monotonic()
             rows.append(make(row))
-            deadline += time.monotonic() - started
+            deadline += time.monotonic() - started  # Only the search is timed.
     return Page(rows, None, searched)
 
 

@@ -42,7 +42,7 @@ def stamp(folder: Path) -> int:
     times = [0]
     for name in (DATABASE, f"{DATABASE}-wal"):
         with suppress(OSError):
-            if (found := (folder / name).stat()).st_size:  # A reader makes an empty log.
+            if (found := (folder / name).stat()).st_size:  # A reader may make an empty one.
                 times.append(found.st_mtime_ns // 1000)
     return max(times)
 

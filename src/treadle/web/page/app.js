@@ -17,15 +17,15 @@ const [main, picker, pulse, refresh, theme] = ["main", "#run", "#pulse", "#refre
   (selector) => document.querySelector(selector),
 );
 let runs = [];
-let latest;
+let latest; // The newest request. An older one's answer is dropped.
 
 /** `again` draws the same view anew, and leaves the reader where they are. */
 async function show(again = false) {
-  const turn = (latest = Symbol());
+  const ticket = (latest = Symbol());
   main.ariaBusy = !again;
   let content;
   try {
-    if (!runs.length) await feel();
+    if (!runs.length) await poll();
     if (!current().query.run) remember({ run: runs[0].name });
     const { view, query } = current();
     if (!again) frame(view, query);
@@ -34,7 +34,7 @@ async function show(again = false) {
   } catch (error) {
     content = h("p.card.problem", { role: "alert" }, error.message);
   }
-  if (turn !== latest) return;
+  if (ticket !== latest) return;
   const { id } = document.activeElement;
   const folds = [...main.querySelectorAll("details[id]")];
   fill(main, content);
@@ -57,33 +57,34 @@ function frame(view, query) {
     tab.href = link(tab.dataset.view);
     tab.ariaCurrent = [view, `${view}s`].includes(tab.dataset.view) ? "page" : null;
   }
-  beat();
+  mark();
 }
 
 /** Returns the names of the runs that have changed. */
-async function feel() {
+async function poll() {
   const before = runs.map((run) => JSON.stringify(run));
   runs = await ask("runs");
   return runs.filter((run) => !before.includes(JSON.stringify(run))).map((run) => run.name);
 }
 
-function beat(state = runs.find((run) => run.name === current().query.run)?.live ? "live" : "") {
+/** Says in the header whether the run is live. */
+function mark(state = runs.find((run) => run.name === current().query.run)?.live ? "live" : "") {
   pulse.className = state;
   if (pulse.textContent !== state) fill(pulse, state);
 }
 
 async function follow() {
   try {
-    const news = document.hidden ? [] : await feel();
+    const news = document.hidden ? [] : await poll();
     const { view, query } = current();
-    beat();
+    mark();
     // Rows that moved under the eye would be hard to read, so only the overview moves by itself.
     const waits =
       view !== "overview" || main.ariaBusy === "true" || main.querySelector("select:is(:open)");
     if (waits) refresh.hidden &&= !news.includes(query.run);
     else if (news.length) await show(true);
   } catch {
-    beat("offline");
+    mark("offline");
   }
   setTimeout(follow, PULSE_MS);
 }

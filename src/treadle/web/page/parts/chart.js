@@ -8,8 +8,8 @@ import { clamp, ticks } from "../stats.js";
 const EDGE = { left: 46, right: 12, top: 8, bottom: 22 };
 
 /**
- * A series is `{name, colour, points, dashed}`, and a point `{x, y}`, with `low` and `high` if it has an
- * interval and `trend` if the line should follow that. `open(series, x)` is a point's link.
+ * A series is `{name, colour, points, dashed}`, and a point `{x, y}`, with `low` and `high` if it
+ * has an interval and `trend` if the line should follow that. `open(series, x)` is a point's link.
  */
 export function chart(title, series, options) {
   const drawn = series.filter(({ points }) => points.length);
@@ -74,6 +74,7 @@ function curve({ colour, points, dashed }, x, y) {
   );
 }
 
+/** Lets the pointer and the keys choose a point, and shows its values. */
 function read(box, { rule, tip, x }, series, { axis, format = number, open }) {
   const places = [...new Set(series.flatMap(({ points }) => points.map((p) => p.x)))].sort(
     (a, b) => a - b,

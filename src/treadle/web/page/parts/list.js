@@ -16,7 +16,7 @@ export async function list({ source, filters, columns, open, none }) {
   const footer = h("div.footer", { role: "status" });
   const bar = h("div.filters", { role: "search" }, filters);
   let typing;
-  let latest;
+  let latest; // The newest search. An older one's pages are dropped.
 
   function line(row) {
     const cells = columns.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row, current().query)));
@@ -26,13 +26,13 @@ export async function list({ source, filters, columns, open, none }) {
   }
 
   // The server looks only so long for each page, so a rare match takes several.
-  async function load(turn, cursor, before = 0, wanted = body.rows.length + SCREENFUL) {
+  async function load(ticket, cursor, before = 0, wanted = body.rows.length + SCREENFUL) {
     const page = await ask(source, { ...current().query, cursor });
-    if (turn !== latest) return;
+    if (ticket !== latest) return;
     if (cursor === undefined) fill(body);
     body.append(...page.rows.map(line));
     const [searched, found] = [before + page.searched, body.rows.length];
-    const more = (goal) => body.isConnected && load(turn, page.next, searched, goal).catch(fail);
+    const more = (goal) => body.isConnected && load(ticket, page.next, searched, goal).catch(fail);
     const searching = page.next !== null && found < wanted;
     footer.ariaBusy = searching;
     if (searching) {
