@@ -159,8 +159,8 @@ def _check_database(run: Reader) -> Iterator[str]:
     made = dict(run.query("SELECT name, seq FROM sqlite_sequence"))
     for table in ("generations", "versions", "evaluations", "groups", "episodes", "deliveries"):
         [present] = run.query(f"SELECT count(*) FROM {table}").fetchone()
-        if present != made.get(table, 0):
-            yield f"the ledger has {present} of the {table} that were recorded, not {made.get(table, 0)}"
+        if present != (count := made.get(table, 0)):
+            yield f"the ledger has {present} of the {table} that were recorded, not {count}"
 
 
 def _check_rules(run: Reader) -> Iterator[str]:

@@ -57,7 +57,7 @@ function frame(view, query) {
     tab.href = link(tab.dataset.view);
     tab.ariaCurrent = [view, `${view}s`].includes(tab.dataset.view) ? "page" : null;
   }
-  mark();
+  showPulse();
 }
 
 /** Returns the names of the runs that have changed. */
@@ -67,8 +67,11 @@ async function poll() {
   return runs.filter((run) => !before.includes(JSON.stringify(run))).map((run) => run.name);
 }
 
-/** Says in the header whether the run is live. */
-function mark(state = runs.find((run) => run.name === current().query.run)?.live ? "live" : "") {
+function isLive(name) {
+  return runs.find((run) => run.name === name)?.live;
+}
+
+function showPulse(state = isLive(current().query.run) ? "live" : "") {
   pulse.className = state;
   if (pulse.textContent !== state) fill(pulse, state);
 }
@@ -77,14 +80,14 @@ async function follow() {
   try {
     const news = document.hidden ? [] : await poll();
     const { view, query } = current();
-    mark();
+    showPulse();
     // Rows that moved under the eye would be hard to read, so only the overview moves by itself.
     const waits =
       view !== "overview" || main.ariaBusy === "true" || main.querySelector("select:is(:open)");
     if (waits) refresh.hidden &&= !news.includes(query.run);
     else if (news.length) await show(true);
   } catch {
-    mark("offline");
+    showPulse("offline");
   }
   setTimeout(follow, PULSE_MS);
 }
