@@ -102,12 +102,12 @@ def test_a_build_sees_its_context_only_if_it_reads_it_and_never_the_answers(tmp_
     _, job = read_task(write_files(tmp_path, {**files, "environment/Dockerfile": "FROM a"}))
     assert job.recipe.context is None
     _, job = read_task(write_files(tmp_path, {"environment/Dockerfile": "FROM a\ncopy . /"}))
-    assert (job.recipe.context, job.secrets) == (tmp_path / "environment", ["task.json"])
+    assert (job.recipe.context, job.recipe.hidden) == (tmp_path / "environment", ("task.json",))
     _, job = read_task(write_files(tmp_path, {"environment/task.json": '{"todo": []}'}))
-    assert job.secrets == []
+    assert job.recipe.hidden == ()
     (tmp_path / "environment/Dockerfile").rename(tmp_path / "Dockerfile")
     _, job = read_task(write_files(tmp_path, {"environment/task.json": RECORD}))
-    assert job.secrets == ["tests", "environment/task.json"]
+    assert job.recipe.hidden == ("tests", "environment/task.json")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import stat
+from collections.abc import Collection
 from pathlib import Path
 
 
@@ -19,7 +20,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path, without: Collection[str] = ()) -> str:
     """Covers names, contents, links and the right to execute, but not times or place."""
 
     def content(path: Path) -> object:
@@ -27,4 +28,6 @@ def folder_digest(folder: Path) -> str:
             return str(path.readlink()), path.is_file() and file_digest(path)
         return path.stat().st_mode & stat.S_IXUSR, path.is_file() and file_digest(path)
 
-    return digest({str(path.relative_to(folder)): content(path) for path in folder.rglob("*")})
+    names = (path.relative_to(folder) for path in folder.rglob("*"))
+    kept = (name for name in names if not any(map(name.is_relative_to, without)))
+    return digest({str(name): content(folder / name) for name in kept})

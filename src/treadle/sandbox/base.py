@@ -84,6 +84,8 @@ class Recipe(Struct, frozen=True):
     """The folder that `COPY` reads."""
     timeout: float = 600
     """Seconds that the build may take, once it has its turn."""
+    hidden: tuple[str, ...] = ()
+    """Paths in the context that the build must not see. They have no part in the image's id."""
 
 
 class Image(Struct, frozen=True):

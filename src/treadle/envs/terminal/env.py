@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import os
-import shutil
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 from msgspec.structs import replace
@@ -74,7 +72,7 @@ class Terminal(Env):
         if job.tests.downloads and not (job.tests.pytest or self._is_online(job)):
             # It would write 0 for every attempt, but for one that plants a uv of its own.
             raise TaskError("its test.sh downloads uv, and the sandbox has no network")
-        image = await _build(job, self._sandbox)
+        image = await prepare_image(job.recipe, self._sandbox)
         for name in ["bash", *(["python3"] if job.tests.pytest else [])]:
             if not await has_program(image, name, self._sandbox):
                 raise TaskError(f"its image has no {name}")
@@ -163,25 +161,6 @@ class Terminal(Env):
         job = replace(task.data, folder=None, recipe=None, initial_tests=None, solution=None)
         content = msgspec.to_builtins(job, enc_hook=_path_digest)
         return digest(content, self._images[task.id].id, self._sandbox.network)
-
-
-async def _build(job: Job, settings: SandboxSettings) -> Image:
-    """From a context without the task's secrets, so that `COPY . .` cannot hand them over."""
-    if not (job.recipe and job.recipe.context and job.secrets):
-        return await prepare_image(job.recipe, settings)
-    source = job.recipe.context
-    secrets = {source / path for path in job.secrets}
-
-    def hidden(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name) in secrets]
-
-    with TemporaryDirectory(prefix="treadle-") as scratch:
-        context = Path(scratch, "context")
-        try:
-            await asyncio.to_thread(shutil.copytree, source, context, symlinks=True, ignore=hidden)
-        except OSError as error:
-            raise TaskError(f"its build context cannot be read: {error}") from error
-        return await prepare_image(replace(job.recipe, context=context), settings)
 
 
 def _path_digest(path: Path) -> str:

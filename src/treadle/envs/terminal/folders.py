@@ -85,12 +85,13 @@ def read_task(path: Path, default_image: str | None = None, prompt: str = "") ->
     dockerfile, context, startup = _read_image(root, environment, manifest, default_image)
     # With no context there is nothing to hash, to send to the builder, or to leak.
     context = context if _READS_CONTEXT.search(dockerfile) else _Folder(None)
+    secrets = _secrets(context, root, environment)
+    recipe = Recipe(dockerfile, context.path, limits.build_timeout_sec, secrets)
     initial = tests[INITIAL_TEST] or environment[INITIAL_TEST] or root[INITIAL_TEST]
     return prompt, Job(
         tests=_read_tests(root, tests),
         folder=path,
-        recipe=Recipe(dockerfile, context.path, limits.build_timeout_sec) if dockerfile else None,
-        secrets=_secrets(context, root, environment),
+        recipe=recipe if dockerfile else None,
         setup=f"{startup}\n{limits.healthcheck.script()}" if limits.healthcheck else startup,
         initial_tests=Tests({INITIAL_TEST: initial}, [INITIAL_TEST]) if initial else None,
         solution=_Folder(root["solution"])["solve.sh"],
@@ -156,12 +157,13 @@ def _read_image(
     return f"FROM {default}\n" if default else "", _Folder(None), ""
 
 
-def _secrets(context: _Folder, root: _Folder, environment: _Folder) -> list[str]:
+def _secrets(context: _Folder, root: _Folder, environment: _Folder) -> tuple[str, ...]:
+    """What in the context would give the answer away, were `COPY . .` to see it."""
     if context.path is None:
-        return []
+        return ()
     found = [entry for entry in root.entries if context is root and _is_secret(entry, True)]
     found += (entry for entry in environment.entries if _is_secret(entry, False))
-    return [str(entry.relative_to(context.path)) for entry in found]
+    return tuple(str(entry.relative_to(context.path)) for entry in found)
 
 
 def _is_secret(entry: Path, at_root: bool) -> bool:

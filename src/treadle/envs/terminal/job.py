@@ -28,8 +28,6 @@ class Job(Struct, frozen=True):
     """Where the task was read from, unless it was generated."""
     recipe: Recipe | None = None
     """None runs on the `host` image."""
-    secrets: list[str] = field(default_factory=list)
-    """Paths in the recipe's context that would give the answer away, so no build may see them."""
     setup: str = ""
     """A script that makes the starting state, in the agent's shell."""
     initial_tests: Tests | None = None

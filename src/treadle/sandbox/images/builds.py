@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,8 @@ async def build(recipe: Recipe, kind: Kind, settings: SandboxSettings) -> Image:
     """Raises `TaskError` if the recipe is at fault, and `SandboxError` if this machine is."""
     # A carriage return would end up inside the files of heredocs.
     recipe = replace(recipe, dockerfile=recipe.dockerfile.replace("\r\n", "\n"))
-    image_id = digest(recipe.dockerfile, recipe.context and await _hash(recipe.context))
+    content = recipe.context and await _hash(recipe.context, recipe.hidden)
+    image_id = digest(recipe.dockerfile, content)
     obtain = partial(_obtain, image_id, recipe, kind, settings)
     try:
         return await _images.obtain((cache_folder(), kind, image_id), obtain)
@@ -67,7 +69,7 @@ async def one_off(engine: Engine, image_id: str, program: str, *options: str) ->
     return ["run", *sealed, *own, store.tag(image_id)]
 
 
-async def _hash(context: Path) -> str:
+async def _hash(context: Path, hidden: tuple[str, ...]) -> str:
     """Reads the files once, unless they change."""
 
     def stamp() -> str:
@@ -75,8 +77,8 @@ async def _hash(context: Path) -> str:
         return digest({path: (s.st_ctime_ns, s.st_size, s.st_ino) for path, s in stats.items()})
 
     try:
-        key = await asyncio.to_thread(stamp)
-        return await _contexts.obtain(key, partial(asyncio.to_thread, folder_digest, context))
+        read = partial(asyncio.to_thread, folder_digest, context, hidden)
+        return await _contexts.obtain((await asyncio.to_thread(stamp), hidden), read)
     except OSError as error:
         raise TaskError(f"{error.filename}: {error.strerror}") from error
 
@@ -120,10 +122,26 @@ async def _run_builder(
     empty.mkdir()
     dockerfile.write_bytes(recipe.dockerfile.encode(errors="replace"))
     tag, context = store.tag(image_id), recipe.context or empty
+    if recipe.hidden:
+        context = await asyncio.to_thread(
+            _copy_without, context, recipe.hidden, scratch / "context"
+        )
     outcome = await engine.build(dockerfile, context, tag, network, recipe.timeout)
     if outcome.code != 0:
         await engine.run("info")  # If the engine has gone, the task is not to blame.
         raise TaskError(f"its image does not build: {outcome.fault}")
+
+
+def _copy_without(source: Path, hidden: tuple[str, ...], target: Path) -> Path:
+    paths = {source / name for name in hidden}
+
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name) in paths]
+
+    try:
+        return shutil.copytree(source, target, symlinks=True, ignore=ignored)
+    except OSError as error:
+        raise TaskError(f"its build context cannot be read: {error}") from error
 
 
 async def _unpack(record: Record, engine: Engine, lease: Lease, scratch: Path) -> Record:
