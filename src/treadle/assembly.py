@@ -214,7 +214,8 @@ async def open_run(
         workers = None
         if config.ray.address:
             progress.begin("waiting for a worker")
-            workers = await stack.enter_async_context(_workers(config, found[0]))
+            trials = {part_of(env, task.id): task for task in reversed(found)}
+            workers = await stack.enter_async_context(_workers(config, list(trials.values())))
 
         progress.begin("loading the model")
         log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
@@ -232,9 +233,9 @@ def _check_own(ledger: Ledger) -> None:
         )
 
 
-def _workers(config: Config, trial: Task) -> AbstractAsyncContextManager[Place]:
+def _workers(config: Config, trials: list[Task]) -> AbstractAsyncContextManager[Place]:
     rollout = config.rollout
     brief = Brief(
         config.env, config.agent, config.sandbox, config.endpoints, config.seed, rollout.timeout
     )
-    return open_workers(config.ray, brief, rollout.concurrency, trial, config.engine.api_key)
+    return open_workers(config.ray, brief, rollout.concurrency, trials, config.engine.api_key)

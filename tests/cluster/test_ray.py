@@ -152,6 +152,11 @@ class Tricks(treadle.Env):
             os.kill(os.getpid(), signal.SIGSTOP)
         await episode.chat("More.")
         return len(os.environ["JUDGE_KEY"]) if task.id == "key" else 1
+
+class Homebound(Tricks):
+    async def prepare(self, task):
+        if "NODE" in os.environ:
+            raise treadle.TaskError("it needs the driver's machine")
 """
 KEY = "sk-never-to-be-stored"
 HELLO = {
@@ -248,6 +253,13 @@ async def test_a_worker_plays_as_the_driver_would(tmp_path, codec, base_image, m
 
     with pytest.raises(RunError, match=r"cannot start on 127\S+: ray.shared: it has no .*/tasks$"):
         async with cluster(*tricks, f"ray.shared=[{home}/tasks]"):
+            pass
+    mix = [
+        f"env.mix.{name}={{name: '{home}/tricks.py:{kind}', options: {{signals: '{tmp_path}'}}}}"
+        for name, kind in (("a", "Tricks"), ("b", "Homebound"))
+    ]
+    with pytest.raises(RunError, match=r"cannot start on 127\S+: it needs the driver's machine"):
+        async with cluster(*mix):
             pass
     with pytest.raises(RunError, match=r"no worker for ray.timeout .* 1 CPU, 1 rare free"):
         async with cluster(*tricks, "ray.resources.rare=1", "ray.timeout=0.5"):

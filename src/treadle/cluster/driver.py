@@ -48,7 +48,11 @@ def check_ray(settings: RaySettings) -> None:
 
 @asynccontextmanager
 async def open_workers(
-    settings: RaySettings, brief: Brief, concurrency: int, trial: Task, engine_key: str | None
+    settings: RaySettings,
+    brief: Brief,
+    concurrency: int,
+    trials: list[Task],
+    engine_key: str | None,
 ) -> AsyncIterator[Place]:
     """Enough workers for `concurrency` episodes. They end with this process, however it ends."""
     if local := settings.address == "local":
@@ -70,7 +74,7 @@ async def open_workers(
         if not ray.is_initialized():  # A program that calls treadle may have its own connection.
             stack.callback(ray.shutdown)
             await _connect(settings.address)
-        pool = Pool(settings, brief, layout, variables, trial)
+        pool = Pool(settings, brief, layout, variables, trials)
         stack.push_async_callback(pool.close)
         await pool.open(math.ceil(concurrency / settings.episodes), parcel)
         yield pool

@@ -62,12 +62,12 @@ class Pool:
         brief: Brief,
         layout: Layout,
         variables: dict[str, str],
-        trial: Task,
+        trials: list[Task],
     ) -> None:
-        """A new worker proves itself by preparing `trial`."""
+        """A new worker proves itself by preparing `trials`: a task of each environment."""
         self._settings = settings
         self._brief, self._layout, self._variables = brief, layout, variables
-        self._trial = Listed(trial.id, trial.prompt)
+        self._trials = [Listed(task.id, task.prompt) for task in trials]
         self._pieces: list[Any] = []
         self._kind = ray.remote(Worker).options(
             num_cpus=settings.cpus,
@@ -162,7 +162,7 @@ class Pool:
             if theirs != (ours := version("treadle")):
                 return f"it has treadle {theirs}, and the driver {ours}"
             fault: str | None = await link.actor.start.remote(
-                self._brief, self._layout, self._pieces, self._trial
+                self._brief, self._layout, self._pieces, self._trials
             )
         except RayError as error:
             return _cause(error)

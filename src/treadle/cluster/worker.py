@@ -43,7 +43,7 @@ class Worker:
         return ray.util.get_node_ip_address(), version("treadle")
 
     async def start(
-        self, brief: Brief, layout: Layout, pieces: list[Any], trial: Listed
+        self, brief: Brief, layout: Layout, pieces: list[Any], trials: list[Listed]
     ) -> str | None:
         """Why it cannot work, if so. A node that fails every episode would draw all retries."""
         try:
@@ -53,7 +53,8 @@ class Worker:
             self._tasks = {task.id: task for task in self._env.tasks()}
             self._preparing = asyncio.Semaphore(self._env.prepare_at_once)
             self._here = Here(self._env, sandbox, brief.timeout, brief.endpoints)
-            await self._prepare(trial)
+            for trial in trials:
+                await self._prepare(trial)
         except Exception as error:
             return self._as_on_driver(failure_of(error))
         return None
