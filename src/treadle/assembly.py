@@ -18,6 +18,8 @@ from treadle.cluster.wire import Brief
 from treadle.config import Config, check_resumable
 from treadle.core.errors import ConfigError
 from treadle.core.progress import Progress
+from treadle.core.settings import SHOWN_SECTIONS
+from treadle.core.text import plural
 from treadle.core.types import Split, Step, Task, Version
 from treadle.envs.base import Env
 from treadle.envs.loading import load_env, usable_tasks
@@ -44,11 +46,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _LOGGED: dict[str, Any] = {
-    **dict.fromkeys(("model", "seed", "sampling", "train", "eval", "rollout"), True),
+    **dict.fromkeys(SHOWN_SECTIONS, True),
     "agent": {"kind", "max_turns", "toolsets", "timeout"},
     "env": {"name", "reward"},
 }
-"""The settings that a dashboard is shown. Others are free text, and may hold a secret."""
+"""The settings that a dashboard is shown."""
 
 
 @dataclass
@@ -218,7 +220,9 @@ async def open_run(
             workers = await stack.enter_async_context(_workers(config, list(trials.values())))
 
         progress.begin("loading the model")
-        log.info("%d tasks to train on, %d held out", len(tasks["train"]), len(tasks["eval"]))
+        log.info(
+            "%s to train on, %d held out", plural(len(tasks["train"]), "task"), len(tasks["eval"])
+        )
         yield Run(config, folder, progress, stack, env, tasks, evaluated, ledger, resumed, workers)
 
 

@@ -18,7 +18,7 @@ from treadle.core.errors import ConfigError
 from treadle.core.files import read_text
 from treadle.core.plugins import hint
 from treadle.core.redaction import Redactor
-from treadle.core.settings import LocalPath, ModelName, Origins, Settings
+from treadle.core.settings import LocalPath, ModelName, Origins, Settings, dotted
 from treadle.engines.base import EngineSettings
 from treadle.envs.base import EnvSettings, MixedSettings
 from treadle.gateway.call import SamplingSettings
@@ -155,8 +155,8 @@ def check_resumable(
     stored: Mapping[str, Any], config: Config, run: Path, unused: tuple[str, ...] = ()
 ) -> None:
     """Names the changed keys that would make the rest of a run a different experiment."""
-    old, new = (dict(_flatten(data)) for data in (stored, config.to_data()))
-    defaults = dict(_flatten(Config.model_construct(model="").to_data()))
+    old, new = (_by_key(data) for data in (stored, config.to_data()))
+    defaults = _by_key(Config.model_construct(model="").to_data())
     if old.get("agent.system_prompt") == COMMAND_PROMPT != new["agent.system_prompt"]:
         del old["agent.system_prompt"]  # Earlier releases spelled the default out.
     # Any ids-in engine samples the run's own weights. An OpenAI endpoint is another model.
@@ -202,12 +202,8 @@ def _explain(problem: Mapping[str, Any], keys: Collection[str]) -> str:
     return f"{key}: {rule}, not {problem['input']!r:.60}"
 
 
-def _flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in data.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, "unset" if value is None else value
+def _by_key(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: "unset" if value is None else value for key, value in dotted(data)}
 
 
 def _strings(value: Any) -> Iterator[str]:

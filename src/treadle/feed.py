@@ -16,6 +16,7 @@ from treadle.config import Config
 from treadle.core.errors import EngineError, RunError, TreadleError
 from treadle.core.plugins import locate
 from treadle.core.progress import Progress
+from treadle.core.scores import vary
 from treadle.core.types import Skip, Version
 from treadle.core.workers import crew
 from treadle.gateway import forward
@@ -186,7 +187,7 @@ class Feed:
         group, train = self._ledger.group(id_), self.order.config.train
         if len(group.members) != train.group_size:  # Such a trainer finds a group by its position.
             reason = Skip.TOO_FEW
-        elif train.skip_equal_scores and len({member.score for member in group.members}) == 1:
+        elif train.skip_equal_scores and not vary([member.score for member in group.members]):
             reason = Skip.NO_VARIANCE
         else:
             self._versions[id_] = group.policy_version

@@ -21,7 +21,6 @@ from treadle.gateway.policy import Policy
 from treadle.gateway.relay import Relay
 from treadle.store.checkpoints import OPTIMIZER_FILE
 from treadle.tokens.codec import ChatCodec
-from treadle.tokens.vision import Vision
 
 if TYPE_CHECKING:
     from treadle.engines.local.model import LocalModel
@@ -50,7 +49,7 @@ async def open_policy(
         return
     codec = codec or load_codec(config)
     if config.engine.kind == "local":
-        engine = _local_engine(config, codec, model or load_model(config, checkpoint))
+        engine = _local_engine(config, codec, model or load_model(config, codec, checkpoint))
         await engine.update(version)
         yield Policy(codec, engine, codec.stop_ids)
         return
@@ -71,15 +70,17 @@ def load_codec(config: Config) -> ChatCodec:
     return ChatCodec.load(config.tokenizer or config.model, config.template)
 
 
-def load_model(config: Config, checkpoint: Path | None, team: "Team | None" = None) -> "LocalModel":
+def load_model(
+    config: Config, codec: ChatCodec, checkpoint: Path | None, team: "Team | None" = None
+) -> "LocalModel":
     """With a `team`, each of its processes loads it too."""
     _require("torch", "transformers", "peft")
     from treadle.train import weights
 
-    images, engine = Vision(config.tokenizer or config.model, config.template.images), config.engine
+    engine = config.engine
     if team:
         engine = team.load(config.model, checkpoint, config.train, config.seed, engine.dtype)
-    model = weights.load_model(config.model, checkpoint, engine, images)
+    model = weights.load_model(config.model, checkpoint, engine, codec.vision)
     log.info("%s on %s in %s", config.model, model.device, str(model.dtype).removeprefix("torch."))
     return model
 

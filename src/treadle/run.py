@@ -42,7 +42,7 @@ async def train(
     ):
         config, settings = run.config, run.config.train
         codec = load_codec(config)
-        model = load_model(config, config.start_from, team)
+        model = load_model(config, codec, config.start_from, team)
 
         from treadle.train.trainer import Trainer
 

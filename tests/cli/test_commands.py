@@ -15,8 +15,9 @@ import yaml
 from safetensors.torch import load_file
 
 from helpers import LETTERS_ENV, MODEL, ROOT, TREADLE, cli, letters_config, write_files
-from treadle.cli.console import plain, shorten
+from treadle.cli.console import plain
 from treadle.core.errors import RunError
+from treadle.core.text import shorten
 from treadle.engines.base import EngineSettings
 from treadle.engines.local.model import LocalModel
 from treadle.store.audit import audit

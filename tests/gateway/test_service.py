@@ -208,8 +208,8 @@ async def test_a_body_is_read_as_people_send_it_or_refused_with_the_cause(start)
 @pytest.mark.parametrize("ending", ["", "\r\n"])
 async def test_a_token_is_needed_off_loopback_and_then_on_every_route_but_health(start, ending):
     with pytest.raises(ConfigError, match="needs a token"):
-        http.listen("0.0.0.0", 0, ending or None)
-    gateway = await start(repeat("ok"), token=f"secret{ending}")
+        http.listen("0.0.0.0", 0, http.read_token({"TREADLE_TOKEN": ending}))
+    gateway = await start(repeat("ok"), token=http.read_token({"TREADLE_TOKEN": f"secret{ending}"}))
     for headers, status in [
         ({}, 401),
         ({"Authorization": "Bearer wrong"}, 401),

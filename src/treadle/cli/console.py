@@ -13,15 +13,3 @@ err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr
 def plain(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def shorten(text: str, limit: int) -> str:
-    """Keeps the start and the end."""
-    half, extra = limit // 2, len(text) - limit
-    if extra <= 0:
-        return text
-    return f"{text[:half]}\n[{plural(extra, 'character')} left out]\n{text[-half:]}"

@@ -1,6 +1,5 @@
 """`treadle engine`: the local engine as a server."""
 
-import os
 from typing import TYPE_CHECKING
 
 from treadle.cli.common import Overrides
@@ -28,10 +27,10 @@ def engine(
 
     from treadle.cli.live import live
     from treadle.config import model_config
-    from treadle.core.http import TOKEN_VARIABLE, listen, serve, url_of
+    from treadle.core.http import listen, read_token, serve, url_of
 
     config = model_config(model, overrides or (), _KEYS)
-    token = os.environ.get(TOKEN_VARIABLE)
+    token = read_token()
 
     async def run() -> None:
         with listen(host, port, token) as listener, live(bar=False):
@@ -45,7 +44,8 @@ def engine(
 def engine_app(config: "Config", token: str | None) -> "Application":
     from treadle.policy import load_codec, load_model
 
-    codec, model = load_codec(config), load_model(config, None)
+    codec = load_codec(config)
+    model = load_model(config, codec, None)
 
     from treadle.engines.local import host, routes  # Only now is torch known to be there.
 

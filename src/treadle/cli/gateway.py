@@ -1,6 +1,5 @@
 """`treadle gateway`: exact training data from agents that run elsewhere."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -28,12 +27,12 @@ def gateway(
     from treadle.cli.live import live
     from treadle.cli.logfile import RunLog
     from treadle.config import model_config
-    from treadle.core.http import TOKEN_VARIABLE, listen, url_of
+    from treadle.core.http import listen, read_token, url_of
     from treadle.standalone import open_gateway
 
     config = model_config(model, overrides or (), _KEYS, _DEFAULTS)
     config = config.model_copy(update={"start_from": start and start.resolve()})
-    token = os.environ.get(TOKEN_VARIABLE)
+    token = read_token()
 
     async def serve() -> None:
         with listen(host, port, token) as listener, live(False, RunLog(run, "gateway", config)):

@@ -11,8 +11,9 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.cli.console import plain, shorten
+from treadle.cli.console import plain
 from treadle.core.redaction import Redactor
+from treadle.core.text import shorten
 from treadle.store.reader import DATABASE
 
 if TYPE_CHECKING:

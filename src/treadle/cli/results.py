@@ -5,7 +5,8 @@ from itertools import islice
 from pathlib import Path
 from textwrap import indent
 
-from treadle.cli.console import out, plain, plural
+from treadle.cli.console import out, plain
+from treadle.core.text import plural
 from treadle.core.types import EpisodeRecord, Evaluation
 from treadle.store.audit import Audit
 from treadle.store.browse.curves import held_out

@@ -30,7 +30,7 @@ def serve(
     from treadle.cli.live import live
     from treadle.cli.logfile import RunLog
     from treadle.compat.serve import open_server
-    from treadle.core.http import TOKEN_VARIABLE, listen, url_of
+    from treadle.core.http import listen, read_token, url_of
 
     # For the secrets that the log must leave out. The model may be the trainer's to name.
     loaded = read_config(config, [*(overrides or ()), "model=unnamed"]) if config else None
@@ -38,7 +38,7 @@ def serve(
     async def answer() -> None:
         out = sys.stdout
         with (
-            listen(host, port, os.environ.get(TOKEN_VARIABLE)) as listener,
+            listen(host, port, read_token()) as listener,
             live(False, RunLog(run, "serve", loaded)) as progress,
             redirect_stdout(sys.stderr),  # What an environment prints is not our result.
         ):

@@ -52,7 +52,7 @@ async def open_server(
                 await stop()
             return await handler(request)
 
-        app = http.make_app(environ.get(http.TOKEN_VARIABLE), api.explain)
+        app = http.make_app(http.read_token(environ), api.explain)
         app.middlewares.append(stop_for_reset)
         hub: Hub = api.add_routes(app, ledger, lambda: bool(buffer.job))
         buffer: Buffer = Buffer(

@@ -4,8 +4,9 @@ import base64
 import codecs
 import hmac
 import ipaddress
+import os
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -33,6 +34,11 @@ class Refusal(TreadleError):
         self.status, self.code = status, code
 
 
+def read_token(environ: Mapping[str, str] = os.environ) -> str | None:
+    """No header can hold the line ending that a token brings along from a file."""
+    return environ.get(TOKEN_VARIABLE, "").strip() or None
+
+
 def make_app(
     token: str | None,
     explain: Callable[[web.Request, Exception], web.StreamResponse],
@@ -43,7 +49,7 @@ def make_app(
     `public` paths, such as a health check, need no token.
     """
     return web.Application(
-        middlewares=[_guard(_trimmed(token), explain, public)],
+        middlewares=[_guard(token, explain, public)],
         # aiohttp's own inflating is slower, and drops the connection of a body that fails it.
         handler_args={"auto_decompress": False},
     )
@@ -95,7 +101,7 @@ def json_response(value: Any, status: int = 200) -> web.Response:
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
     """Claims the port. Done before a model is loaded, so that a mistake shows at once."""
-    if not _trimmed(token) and not _is_loopback(host):
+    if not token and not _is_loopback(host):
         raise ConfigError(
             f"--host {host} can be reached from other machines, so it needs a token: "
             f"set {TOKEN_VARIABLE}, and give clients the same as their API key"
@@ -135,13 +141,8 @@ def _inflate(body: bytes, encoding: str, most: int) -> bytes:
     raise Refusal(400, f"the body is not one whole {encoding} stream, as Content-Encoding says")
 
 
-def _trimmed(token: str | None) -> str:
-    """No header can hold the line ending that a token brings along from a file."""
-    return (token or "").strip()
-
-
 def _guard(
-    token: str,
+    token: str | None,
     explain: Callable[[web.Request, Exception], web.StreamResponse],
     public: frozenset[str],
 ) -> Middleware:
@@ -160,7 +161,7 @@ def _guard(
     return guard
 
 
-def _admit(request: web.Request, token: str) -> None:
+def _admit(request: web.Request, token: str | None) -> None:
     if token:
         if not any(hmac.compare_digest(key, _bytes(token)) for key in _keys(request)):
             raise Refusal(401, "the API key is not this server's token", "invalid_api_key")

@@ -1,5 +1,6 @@
 """What the settings classes of all packages have in common."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -13,6 +14,9 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+
+SHOWN_SECTIONS = ("model", "seed", "sampling", "train", "eval", "rollout")
+"""What a page or a dashboard may show whole. Others have free text, which may be a secret."""
 
 
 class Settings(BaseModel):
@@ -33,6 +37,15 @@ class Settings(BaseModel):
         if isinstance(value, bool) and kind is not bool:
             raise ValueError("should be something other than true or false")
         return value
+
+
+def dotted(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a config, by its whole key, such as `train.lora.rank`."""
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 class Origins(NamedTuple):

@@ -68,7 +68,7 @@ def load_env(
     options = {**settings.options, **({"tasks": settings.tasks} if settings.tasks else {})}
     try:
         env: Env = kind(**options)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         given = f" with {', '.join(options)}" if options else ""
         raise ConfigError(
             f"env.name: cannot make {kind.__name__}{given}: {plugins.locate(error)}"
@@ -114,7 +114,7 @@ async def usable_tasks(
         tasks = select(listed(env))
     except TreadleError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{name} cannot list its tasks: {plugins.locate(error)}") from error
     progress.begin("preparing tasks", len(tasks))
     faults = await map_at_once(fault, tasks, env.prepare_at_once)

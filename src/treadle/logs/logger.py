@@ -13,6 +13,7 @@ from treadle.core.errors import ConfigError, describe
 from treadle.core.files import storable
 from treadle.core.messages import as_text
 from treadle.core.progress import Progress
+from treadle.core.text import shorten
 from treadle.core.types import EpisodeRecord, Evaluation, Step
 from treadle.gateway.tree import Tree
 from treadle.logs import metrics
@@ -116,10 +117,8 @@ class Logger(Progress):
 
     def _rollout(self, task: str, record: EpisodeRecord) -> Rollout:
         lines = map(as_text, Tree(record.turns).conversation(len(record.turns) - 1))
-        text, half = storable(self._subject.redactor.text("\n".join(lines))), MAX_ROLLOUT // 2
-        if len(text) > MAX_ROLLOUT:
-            text = f"{text[:half]}\n[...]\n{text[-half:]}"
-        return Rollout(task, record.reward or 0.0, text)
+        text = storable(self._subject.redactor.text("\n".join(lines)))
+        return Rollout(task, record.reward or 0.0, shorten(text, MAX_ROLLOUT))
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:

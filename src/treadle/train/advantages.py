@@ -1,13 +1,13 @@
 """From a group's scores to its advantages. Apart from the loss, so that it needs no torch."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
+from treadle.core.scores import vary
+
 
 def centered(scores: Sequence[float]) -> list[float]:
-    # Rounding, in float32 too, is no preference, and Adam would make a full-sized step of it.
-    if math.isclose(min(scores), max(scores), rel_tol=1e-6, abs_tol=1e-12):
+    if not vary(scores):
         return [0.0] * len(scores)
     mean = fmean(scores)
     return [score - mean for score in scores]

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from treadle.core.errors import RunError, TreadleError, describe
 from treadle.core.progress import Progress
+from treadle.core.text import plural
 from treadle.core.types import EpisodeRecord, Evaluation, Group, Skip, Step
 from treadle.core.workers import dismiss
 from treadle.engines.base import Independent
@@ -149,13 +150,14 @@ class Loop:
                 self._admit(group, batch)
             idle = batch.idle
             if not batch.groups and idle.total() >= settings.max_skipped_groups:
+                streak = f"{plural(idle.total(), 'group')} in a row"
                 [(commonest, _)] = idle.most_common(1)
                 passed = all(r.passed for r in batch.records if r.reward is not None)
                 if self.last and commonest == Skip.NO_VARIANCE and passed:
-                    log.warning("stopping early: %d groups in a row all passed", idle.total())
+                    log.warning("stopping early: %s all passed", streak)
                     return None
                 advice = self.source.advice[commonest]
-                raise RunError(f"{idle.total()} groups in a row had nothing to teach: {advice}")
+                raise RunError(f"{streak} had nothing to teach: {advice}")
         return batch
 
     def _admit(self, group: Group, batch: _Batch) -> None:

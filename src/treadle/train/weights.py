@@ -12,7 +12,7 @@ from torch.nn import Linear
 
 from treadle.core.errors import ConfigError, ModelError, describe
 from treadle.engines.base import EngineSettings
-from treadle.engines.checkpoint import read_checkpoint
+from treadle.engines.checkpoint import ADAPTER_WEIGHTS, read_checkpoint
 from treadle.engines.local.model import LocalModel
 from treadle.engines.local.sight import ImageSource
 from treadle.train import shards
@@ -94,6 +94,6 @@ def save_weights(
 def restore_weights(model: LocalModel, folder: Path) -> None:
     """Overwrites the trainable weights in place."""
     if isinstance(model.module, PeftModel):
-        set_peft_model_state_dict(model.module, load_file(folder / "adapter_model.safetensors"))
+        set_peft_model_state_dict(model.module, load_file(folder / ADAPTER_WEIGHTS))
     else:
         model.overwrite(str(folder), shards.cut)

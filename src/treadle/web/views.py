@@ -11,6 +11,7 @@ from treadle.core.errors import ModelError
 from treadle.core.files import storable
 from treadle.core.http import Refusal
 from treadle.core.messages import dump
+from treadle.core.settings import SHOWN_SECTIONS, dotted
 from treadle.core.types import EpisodeRecord, Group, Trajectory, trajectories
 from treadle.store.browse import totals
 from treadle.store.browse.curves import curves, held_out
@@ -30,8 +31,6 @@ from treadle.train.advantages import ADVANTAGES, centered
 from treadle.web import transcripts
 from treadle.web.tokens import load_tokenizer, spell
 
-_SHOWN = ("model", "seed", "sampling", "train", "eval", "rollout")
-"""Of the config. Other sections can hold a secret, such as a value of `agent.env`."""
 _FAILURES = 8
 
 
@@ -77,7 +76,7 @@ class Views:
             "failures": list(totals.failures(run, _FAILURES).items()),
             "groups": totals.groups(run),
             "skipped": totals.skips(run),
-            "settings": dict(_flat({key: self._config.get(key) for key in _SHOWN})),
+            "settings": _settings(self._config),
         }
 
     def census(self, _: Nothing) -> Any:
@@ -201,9 +200,9 @@ VIEWS: dict[str, tuple[Callable[[Views, Any], Any], type[Struct]]] = {
 }
 
 
-def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in data.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, storable(value if isinstance(value, str) else dump(value))
+def _settings(config: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: storable(value if isinstance(value, str) else dump(value))
+        for key, value in dotted({section: config.get(section) for section in SHOWN_SECTIONS})
+        if value is not None
+    }

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
@@ -52,7 +51,7 @@ _SET_BY_THE_RUN = {
 
 
 async def train(config: Config, folder: Path, progress: Progress) -> None:
-    settings, token = config.atropos, os.environ.get(http.TOKEN_VARIABLE)
+    settings, token = config.atropos, http.read_token()
     if config.env.model_dump() != EnvSettings().model_dump():
         raise ConfigError("env: a run learns from its own environment or from Atropos's, not both")
     if settings.options and not settings.file:

@@ -161,7 +161,7 @@ class Buffer:
             epochs=variables.RL_EPOCH,
             ready_timeout=variables.AIEVOBOX_GATEWAY_READY_TIMEOUT_S,
             gateway=variables.gateway,
-            token=self._environ.get(http.TOKEN_VARIABLE),
+            token=http.read_token(self._environ),
         )
         return order, batch
 

@@ -20,7 +20,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from treadle.compat.safactory.records import Record, SlimeVariables
 from treadle.core.errors import ConfigError, RunError, describe
-from treadle.core.http import TOKEN_VARIABLE
+from treadle.core.http import read_token
 from treadle.tokens.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ def _split(records: list[Record], key: Callable[[Record], str]) -> list[list[Rec
 def _post(args: Any, route: str, body: dict[str, Any]) -> Any:
     """Every route is safe to repeat, so a lost reply or a killed server is only a wait."""
     url, headers = f"{args.rollout_buffer_url.rstrip('/')}/{route}", {}
-    if token := os.environ.get(TOKEN_VARIABLE):
+    if token := read_token():
         headers["Authorization"] = f"Bearer {token}"
     request = Request(url, json.dumps(body).encode(), headers)
     opener = build_opener(ProxyHandler({}))  # A cluster's proxy does not know the way there.

@@ -1,12 +1,12 @@
 """Lists of groups, with the scores in each."""
 
-import math
 from sqlite3 import Row
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from treadle.core.scores import vary
 from treadle.core.types import GroupState, Split
 from treadle.store import scored
 from treadle.store.browse.paging import END, EXCERPT, Id, Page, by_id, ids, page
@@ -37,9 +37,7 @@ class GroupRow(Struct, frozen=True):
 
     @property
     def varies(self) -> bool:
-        """By more than rounding, with the tolerance of `train.advantages.centered`."""
-        low, high = min(self.scores, default=0), max(self.scores, default=0)
-        return not math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-12)
+        return vary(self.scores)
 
 
 class GroupFilter(Struct, frozen=True):

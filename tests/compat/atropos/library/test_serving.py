@@ -289,7 +289,7 @@ async def test_a_token_comes_from_the_environment_or_the_url(server, make, monke
         await client.call(server.url.replace("//", "//me:wrong@"), "GET", "/info")
     assert "wrong" not in str(refused.value)
     assert await client.call(server.url.replace("//", "//me:sesame@"), "GET", "/info")
-    monkeypatch.setenv("TREADLE_TOKEN", "sesame")
+    monkeypatch.setenv("TREADLE_TOKEN", "sesame\r\n")
     assert (await client.call(server.url + "/", "GET", "/info"))["batch_size"] == 4
 
 

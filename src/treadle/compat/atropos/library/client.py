@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import logging
-import os
 import uuid
 from typing import Any
 
@@ -13,7 +12,7 @@ from yarl import URL
 
 from treadle.compat.atropos.library.files import encode
 from treadle.core.errors import ConfigError, RequestError, RunError, describe
-from treadle.core.http import TOKEN_VARIABLE
+from treadle.core.http import read_token
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ async def call(base: str, method: str, route: str, body: Any = None) -> Any:
     """Tries until it is answered, under one key, so that a post is stored once."""
     url = _locate(base, route)
     headers = {"Content-Type": "application/json", "Idempotency-Key": uuid.uuid4().hex}
-    if not url.user and (token := os.environ.get(TOKEN_VARIABLE)):
+    if not url.user and (token := read_token()):
         headers["Authorization"] = f"Bearer {token}"
     data = None if body is None else encode(body)
     if data and len(data) >= _COMPRESS_FROM:

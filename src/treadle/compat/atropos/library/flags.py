@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from treadle.compat.atropos.library.settings import (
 from treadle.core import yamlfile
 from treadle.core.errors import ConfigError
 from treadle.core.files import read_text
-from treadle.core.http import TOKEN_VARIABLE
+from treadle.core.http import read_token
 from treadle.core.plugins import hint
 
 log = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ class Launch:
         """As many servers as before, because environments index them, but all of them `model`."""
         there = {
             "base_url": url,
-            "api_key": os.environ.get(TOKEN_VARIABLE, ""),
+            "api_key": read_token() or "",
             "server_type": "vllm",
             "model_name": self.model,
             "tokenizer_name": self.config.tokenizer_name,
