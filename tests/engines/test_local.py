@@ -1,6 +1,7 @@
 import asyncio
 import random
 
+import peft
 import pytest
 import torch
 import transformers
@@ -60,6 +61,30 @@ async def test_new_weights_never_meet_the_old_cache(model, tiny):
             module.model.layers[0].self_attn.v_proj.weight.mul_(-2)
     await engine.update(1)
     assert_exact(reference, PROMPT, await engine.generate(request(PROMPT, 4)))
+
+
+@pytest.mark.parametrize("kind", ["use_rslora", "use_dora", "lora_bias"])
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+async def test_an_adapter_counts_as_it_comes_changes_and_goes(model, tiny, kind):
+    engine, reference = LocalEngine(model, SETTINGS, str), plain_model(tiny)
+
+    async def check():
+        await engine.update(0)
+        assert_exact(reference, PROMPT, await engine.generate(request(PROMPT, 4)))
+
+    await check()
+    options = {"target_modules": ["v_proj", "down_proj"], kind: True}
+    model.module = peft.get_peft_model(model.module, peft.LoraConfig(**options)).eval()
+    reference = peft.get_peft_model(reference, peft.LoraConfig(**options)).eval()
+    for seed in range(2):
+        for module in (model.module, reference):
+            torch.manual_seed(seed)
+            for weight in module.parameters():
+                if weight.requires_grad:
+                    weight.data.normal_(std=0.2)  # Unseen by torch, as a fused optimiser's step is.
+        await check()
+    model.module, reference = model.module.unload(), reference.unload()
+    await check()
 
 
 async def test_sessions_that_outgrow_the_cache_stay_exact(model, tiny):

@@ -29,7 +29,7 @@ class LocalEngine:
         else:
             budget = 2048 << 20
         self._model = model
-        self._packed = PackedWeights(model.module)
+        self._packed = PackedWeights(model)
         self._decode = decode
         self._max_batch = settings.max_batch
         self._cache = PrefixCache(budget // model.cache_bytes_per_token)
@@ -57,15 +57,13 @@ class LocalEngine:
             if self._worker is not None:
                 await asyncio.wait([self._worker])
             self._drop_cache()
-            self._packed.forget_trained()
+            self._packed.outdate()
             self.policy_version = version
 
     async def _work(self) -> None:
         while self._admit():
             try:
-                self.computed_tokens += await self._model.call(
-                    advance, self._model, self._cache, list(self._running)
-                )
+                self.computed_tokens += await self._model.call(self._advance, list(self._running))
             except Exception as error:
                 for result in self._running.values():
                     if not result.done():
@@ -73,6 +71,10 @@ class LocalEngine:
                 self._running.clear()
                 self._drop_cache()  # It names tokens that were never computed.
             self._retire()
+
+    def _advance(self, streams: list[Stream]) -> int:
+        with self._packed.in_use():
+            return advance(self._model, self._cache, streams)
 
     def _admit(self) -> bool:
         """Starts requests in order while even their worst case fits, so none is ever evicted."""

@@ -1,42 +1,102 @@
 """A second copy of a small model's matrices, laid out for a CPU to multiply a few rows by.
 
 Otherwise each product rearranges its whole matrix first, which is a third of the time that
-sampling a token takes.
+sampling a token takes. An adapter is added into the copies, so it costs nothing more.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor
-from torch.nn import Linear
+from torch.nn import Linear, Module
+
+from treadle.engines.local.model import LocalModel
 
 _MAX_BYTES = 1 << 30
-_MAX_ROWS = 64
+_USUAL_ROWS = 64
+
+
+@dataclass
+class _Product:
+    matrix: Tensor
+    bias: Tensor | None
+    version: int | None
+    """Of the weight that was copied. None if training may change it: that leaves no trace."""
+
+    def __call__(self, states: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(
+            states, self.matrix, self.bias, "none", [], ""
+        )
+        return product
 
 
 class PackedWeights:
-    def __init__(self, module: Any) -> None:
-        self._copies: dict[Linear, tuple[int, Tensor]] = {}
-        layers = [
-            layer
-            for name, layer in module.named_modules()
-            if type(layer) is Linear and "lora_" not in name
-        ]
-        suits = module.device.type == "cpu" and module.dtype == torch.float32
-        small = sum(layer.weight.nbytes for layer in layers) <= _MAX_BYTES
-        if suits and small and torch.backends.mkldnn.is_available():
-            for layer in layers:
-                layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
+        self._products: dict[Module, _Product] = {}
+        self._current = False
 
-    def forget_trained(self) -> None:
-        """Call after an update. A fused optimiser does not count its changes to a tensor."""
-        self._copies = {k: v for k, v in self._copies.items() if not k.weight.requires_grad}
+    def outdate(self) -> None:
+        """Call when the weights or the adapter change."""
+        self._current = False
 
-    def _forward(self, layer: Linear, states: Tensor) -> Any:
-        if not (torch.is_inference_mode_enabled() and 0 < states.shape[:-1].numel() <= _MAX_ROWS):
-            return Linear.forward(layer, states)
-        ops, weight = torch.ops.mkldnn, layer.weight
-        if layer not in self._copies or self._copies[layer][0] != weight._version:
-            self._copies[layer] = weight._version, ops._reorder_linear_weight(weight, _MAX_ROWS)
-        return ops._linear_pointwise(states, self._copies[layer][1], layer.bias, "none", [], "")
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within this block, which must need no gradient, the model's layers use the copies."""
+        if not self._current:
+            self._refresh()
+        for layer, product in self._products.items():
+            vars(layer)["forward"] = product
+        try:
+            yield
+        finally:
+            for layer in self._products:
+                del vars(layer)["forward"]
+
+    @torch.no_grad()
+    def _refresh(self) -> None:
+        model = self._model
+        parts = [model.module]
+        if model.language is not None:  # An image encoder's products have many rows.
+            parts = [model.language, model.module.get_output_embeddings()]
+        layers = {layer: base for part in parts for layer, base in _layers(part)}
+        suits = model.device.type == "cpu" and model.dtype == torch.float32
+        small = sum(base.weight.nbytes for base in layers.values()) <= _MAX_BYTES
+        if not (suits and small and torch.backends.mkldnn.is_available()):
+            layers = {}
+        self._products = {
+            layer: product
+            for layer, product in self._products.items()
+            if layer in layers and product.version == layers[layer].weight._version
+        }
+        for layer, base in layers.items():
+            if layer not in self._products:
+                self._products[layer] = _pack(layer, base)
+        self._current = True
+
+
+def _layers(module: Any) -> Iterator[tuple[Module, Linear]]:
+    """Each linear layer, or the LoRA layer that wraps it, with the linear layer itself."""
+    if type(module) is Linear:
+        yield module, module
+    elif not isinstance(module, lora.LoraLayer):
+        for child in module.children():
+            yield from _layers(child)
+    elif type(module) is lora.Linear and type(module.base_layer) is Linear:
+        more_than_a_sum = module.lora_variant or any(module.lora_bias.values())  # As DoRA is.
+        if not more_than_a_sum:
+            yield module, module.base_layer
+
+
+def _pack(layer: Any, base: Linear) -> _Product:
+    weight: Tensor = base.weight
+    version = weight._version if layer is base and not weight.requires_grad else None
+    for name in getattr(layer, "active_adapters", ()):
+        up, down = layer.lora_B[name].weight, layer.lora_A[name].weight
+        weight = weight.addmm(up, down, alpha=layer.scaling[name])
+    matrix = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return _Product(matrix, base.bias, version)
