@@ -115,16 +115,14 @@ async def test_logits_are_formed_in_pieces_and_for_trained_places_alone(
 
 def test_the_gradient_of_the_entropy_is_autograd_s(model):
     [pack] = pack_groups(random_groups(1, 5)[:1], 999)
-    head, found = model.module.lm_head.weight, Scorer(model)(pack)
+    head, scorer = model.module.lm_head.weight, Scorer(model)
     inputs, blocks = model.inputs(pack.ids, pack.positions), pack.blocks(model.device)
     logits = attention.forward(model.module, inputs, blocks, model.tensor(pack.sources))
     odds = torch.distributions.Categorical(logits=logits / 0.8)
     expected = odds.log_prob(model.tensor(pack.labels)), odds.entropy()
     for mix in (lambda p, e: e.square().sum(), lambda p, e: (p * e).sum()):
-        grads = (
-            torch.autograd.grad(mix(*x), head, retain_graph=True)[0] for x in (found, expected)
-        )
-        assert_same_gradient(*grads)
+        [found] = torch.autograd.grad(mix(*scorer(pack)), head)
+        assert_same_gradient(found, *torch.autograd.grad(mix(*expected), head, retain_graph=True))
 
 
 def test_what_a_pass_keeps_grows_with_its_length_and_not_the_square(model):

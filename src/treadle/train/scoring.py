@@ -15,6 +15,8 @@ from treadle.engines.local.model import LocalModel
 from treadle.train.packing import Pack
 
 ROWS = 512
+_SLICE = 16
+"""Rows whose temporaries fit in a processor's cache."""
 
 
 class Scorer(torch.nn.Module):
@@ -66,7 +68,7 @@ class Scorer(torch.nn.Module):
 
     def _logits(self, states: Tensor) -> Tensor:
         if not self._own_head:
-            return states
+            return states.clone()  # `_Softmax` overwrites it.
         logits: Tensor = self.policy.get_output_embeddings()(states)
         scale = getattr(self._config, "logit_scale", 1) / getattr(self._config, "logits_scaling", 1)
         if scale != 1:
@@ -80,15 +82,21 @@ class Scorer(torch.nn.Module):
 
 
 class _Softmax(torch.autograd.Function):
-    """Autograd would keep four vocabulary-wide copies, and pass over them a dozen times."""
+    """Overwrites the logits, first with logprobs and then with their gradient.
+
+    Autograd would keep four vocabulary-wide copies, and pass over them a dozen times.
+    """
 
     @staticmethod
     def forward(
         context: Any, logits: Tensor, temperatures: Tensor, rows: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        scaled = logits if (temperatures == 1).all() else logits.float() / temperatures[:, None]
-        logprobs = scaled.log_softmax(-1, dtype=torch.float32)
-        entropy = -logprobs.exp().mul_(logprobs).sum(-1)
+        logprobs, entropy = logits.float(), torch.empty_like(temperatures)
+        if (temperatures != 1).any():
+            logprobs /= temperatures[:, None]
+        for part, its_entropy in zip(logprobs.split(_SLICE), entropy.split(_SLICE), strict=True):
+            part.copy_(part.log_softmax(-1))
+            its_entropy.copy_(-part.exp().mul_(part).sum(-1))
         context.set_materialize_grads(False)
         context.save_for_backward(logprobs, entropy, temperatures, rows, labels)
         return logprobs[rows, labels], entropy[rows]
@@ -102,7 +110,7 @@ class _Softmax(torch.autograd.Function):
             weights = factor.index_add(0, rows, of_entropy[:, None])
             factor = (logprobs + entropy[:, None]).mul_(-weights)
         if of_logprobs is None:
-            return logprobs.exp().mul_(factor), None, None, None
+            return logprobs.exp_().mul_(factor), None, None, None
         factor -= torch.zeros_like(entropy).index_add_(0, rows, of_logprobs)[:, None]
-        grad = logprobs.exp().mul_(factor).index_put_((rows, labels), of_logprobs, accumulate=True)
+        grad = logprobs.exp_().mul_(factor).index_put_((rows, labels), of_logprobs, accumulate=True)
         return grad, None, None, None

@@ -14,6 +14,7 @@ from treadle.core.errors import ConfigError, ModelError, describe
 from treadle.core.types import Picture
 from treadle.engines.base import EngineSettings
 from treadle.engines.local import attention
+from treadle.engines.local.heap import keep_freed_memory
 from treadle.engines.local.sight import FAMILIES, ImageSource, Sight
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ class LocalModel:
     ) -> None:
         self.device = pick_device(settings.device)
         self.dtype = pick_dtype(settings.dtype, self.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         try:
             module = _load(name, self.dtype)
         except Exception as error:
