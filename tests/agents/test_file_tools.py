@@ -126,7 +126,7 @@ async def test_a_patch_changes_several_files_or_none(tool, bash):
     patch = (
         "*** Begin Patch\n*** Update File: a\n 1\n-2\n+two\n*** Add File: d/new\n+n\n"
         "*** Delete File: gone\n*** Move File: old -> e/moved\n"
-        "*** Update File: e/moved\n-{}\n+M\n*** End Patch"
+        "*** Update File: ./e/moved\n-{}\n+M\n*** End Patch"
     )
     failed = await tool("patch", mode="patch", patch=patch.format("absent"))
     assert failed["success"] is False and "e/moved" in failed["error"]

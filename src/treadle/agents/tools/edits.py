@@ -7,6 +7,7 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from treadle.agents.tools.workspace import MAX_BYTES, ToolError
 
@@ -141,6 +142,7 @@ def _section(verb: str, target: str) -> Section:
     if not all(paths) or "\0" in target or (verb == "Move" and len(paths) == 1):
         form = "from -> to" if verb == "Move" else "path"
         raise ToolError(f"patch: expected *** {verb} File: {form}")
+    paths = [str(PurePosixPath(path)) for path in paths]  # Or edits to a and ./a would clash.
     return Section(verb, paths[0], "".join(paths[1:]))
 
 

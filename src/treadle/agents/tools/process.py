@@ -124,7 +124,7 @@ class Process(Action):
     timeout: int | None = Field(None, ge=0)
     """Seconds to wait."""
     offset: int | None = Field(None, ge=0)
-    """Lines of the log to skip. Without it, the last are shown."""
+    """Lines of the log to skip. With none skipped, the last are shown."""
     limit: int = Field(200, ge=1)
     """Lines of the log."""
 

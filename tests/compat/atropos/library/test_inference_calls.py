@@ -85,10 +85,10 @@ async def test_a_large_n_is_spread_over_the_servers(speaker):
 
 async def test_a_server_that_is_down_is_avoided_and_taken_back(speaker, free_port):
     up = await speaker(repeat("up"))
-    down = up.config.model_copy(update={"base_url": f"http://127.0.0.1:{free_port}/v1"})
+    down = up.config.model_copy(update={"base_url": f"http://me:word@127.0.0.1:{free_port}/v1"})
     manager = ServerManager([down, up.config])
     assert (await manager.completion(prompt="x")).choices[0].text == "up"
-    with pytest.raises(EngineError, match=f"127.0.0.1:{free_port} gave no reply"):
+    with pytest.raises(EngineError, match=f"http://127.0.0.1:{free_port} gave no reply"):
         await ServerManager([down.model_copy(update={"health_check": False})]).completion(
             prompt="x"
         )

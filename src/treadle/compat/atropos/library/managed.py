@@ -131,7 +131,7 @@ class ManagedServer:
         for ids, logprobs, ending in zip(*choices, strict=True):
             reason = ending["type"] if isinstance(ending, dict) else ending
             if reason not in ("stop", "length") or len(logprobs) != len(ids):
-                raise EngineError(f"{self.server.root} gave an unfinished reply ({reason})")
+                raise EngineError(f"{self.server.address} gave an unfinished reply ({reason})")
             shown = ids[:-1] if self._closer(ids) else ids
             text = self.tokenizer.decode(shown, skip_special_tokens=not keep_tags)
             said.append((text, reason))

@@ -12,6 +12,7 @@ from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 import openai
+from yarl import URL
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -63,7 +64,7 @@ class Calls:
             except openai.APIConnectionError as error:
                 patience = server.config.timeout if server.config.health_check else 0
                 if attempts >= ATTEMPTS and time.monotonic() - began >= patience:
-                    raise EngineError(f"{server.root} gave no reply: {error}") from error
+                    raise EngineError(f"{server.address} gave no reply: {error}") from error
                 server.mark_down()
             except (openai.RateLimitError, openai.InternalServerError):
                 if attempts >= ATTEMPTS:
@@ -113,6 +114,11 @@ class APIServer(Calls):
         return str(self.openai.base_url).rstrip("/").removesuffix("/v1")
 
     @property
+    def address(self) -> str:
+        """For messages, so without a login."""
+        return str(URL(self.root).with_user(None))
+
+    @property
     def server_healthy(self) -> bool:
         return self._watch is None or self._watch.done()
 
@@ -121,7 +127,7 @@ class APIServer(Calls):
 
     def mark_down(self) -> None:
         if self.server_healthy and self.config.health_check:
-            log.warning("waiting for the inference server at %s", self.root)
+            log.warning("waiting for the inference server at %s", self.address)
             self._watch = asyncio.create_task(self._wait_until_up())
 
     async def update_weight(self, weight: float) -> None:
@@ -233,7 +239,7 @@ class VLLMServer(APIServer):
         body = {"prompt": {"prompt_token_ids": prompt}, "prompt_logprobs": top, "max_tokens": 1}
         reply = await self._post("/generate", body | options | {"n": 1, "temperature": 0.0})
         if not (places := reply.get("prompt_logprobs")):
-            raise EngineError(f"{self.root}/generate gave no prompt_logprobs")
+            raise EngineError(f"{self.address}/generate gave no prompt_logprobs")
         tops = [
             [pair for part in (at if isinstance(at, list) else [at or {}]) for pair in part.items()]
             for at in (places[0] if isinstance(places[0], list) else places)
