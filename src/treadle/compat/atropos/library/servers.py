@@ -12,9 +12,9 @@ from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 import openai
-from yarl import URL
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from yarl import URL
 
 from treadle.compat.atropos.library.settings import APIServerConfig, ReasoningConfig
 from treadle.compat.atropos.library.tokens import encode_prompt, load_tokenizer
