@@ -20,7 +20,9 @@ def resident(process: psutil.Process) -> int:
     total = 0
     for member in [process, *process.children(recursive=True)]:
         try:
-            total += member.memory_info().rss
+            # Until a new child has started its own program, it shows all of its parent's memory.
+            if member is process or member.cmdline() != process.cmdline():
+                total += member.memory_info().rss
         except psutil.Error:
             continue
     return total
