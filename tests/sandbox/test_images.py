@@ -77,7 +77,9 @@ async def test_images_built_together_share_layers_and_are_cached_by_content(
     base_image, tmp_path, monkeypatch
 ):
     hashed, folder_digest = [], builds.folder_digest
-    monkeypatch.setattr(builds, "folder_digest", lambda f: hashed.append(f) or folder_digest(f))
+    monkeypatch.setattr(
+        builds, "folder_digest", lambda f, *rest: hashed.append(f) or folder_digest(f, *rest)
+    )
     dockerfile = f"FROM {base_image}\nRUN head -c 9 /dev/urandom >/common\nCOPY data /data\n"
 
     def prepare(folder):

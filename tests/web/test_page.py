@@ -108,7 +108,7 @@ async def test_the_keyboard_goes_from_tasks_to_a_token(view, runs):
     await arrive(page, "Groups")
     await expect(page.locator(".chip")).to_contain_text("&x=#")
     await press(page, "j Enter")
-    await arrive(page, "Group ")
+    await arrive(page, re.compile(r"Group \d"))
 
     with read_run(runs["trained"]) as reader:
         episodes = reader.group_episodes(int(page.url.rpartition("id=")[2]))
