@@ -150,7 +150,7 @@ async def connect(url: str, token: str | None, timeout: float) -> AsyncIterator[
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=timeout),
-        headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
+        headers={"Authorization": f"Bearer {token}"} if token else {},
     ) as http:
         gateway = Gateway(url, http)
         while not await _is_ready(gateway):

@@ -19,8 +19,7 @@ def shard(root: torch.nn.Module, model: LocalModel, device: torch.device, adapte
     `root` must enclose every use of the embeddings and the output layer, which stay whole for a
     pass: processes form logits in unequal numbers of pieces, so no piece may wait for the others.
     """
-    module = model.module
-    parts = [module] if model.language is None else [model.language, module.get_output_embeddings()]
+    module, parts = model.module, model.text_parts()
     # An adapter is small, and the image encoder runs in one process alone. Both stay whole.
     split = {p for part in parts for p in part.parameters() if not (adapted and p.requires_grad)}
     kept = set(module.parameters()) - split

@@ -99,6 +99,12 @@ class LocalModel:
             return self.sight.inputs(tokens, self.tensor(positions))
         return {"input_ids": self.tensor([tokens]), "position_ids": self.tensor([positions])}
 
+    def text_parts(self) -> list[torch.nn.Module]:
+        """All of the model but an image encoder."""
+        if self.language is None:
+            return [self.module]
+        return [self.language, self.module.get_output_embeddings()]
+
     def layers(self, setting: str) -> list[torch.nn.Module]:
         """The repeated blocks of the language model, for the sake of `setting`."""
         parts = (self.language or self.module).modules()

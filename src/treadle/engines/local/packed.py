@@ -60,9 +60,7 @@ class PackedWeights:
     @torch.no_grad()
     def _refresh(self) -> None:
         model = self._model
-        parts = [model.module]
-        if model.language is not None:  # An image encoder's products have many rows.
-            parts = [model.language, model.module.get_output_embeddings()]
+        parts = model.text_parts()  # An image encoder's products have many rows.
         layers = {layer: base for part in parts for layer, base in _layers(part)}
         suits = model.device.type == "cpu" and model.dtype == torch.float32
         small = sum(base.weight.nbytes for base in layers.values()) <= _MAX_BYTES
