@@ -125,7 +125,7 @@ def test_a_failed_command_is_in_the_log_and_the_report(tmp_path, treadle):
     with pytest.raises(RunError):
         treadle("rollout", tmp_path / "run.yaml", "--run", folder, "--groups", 1, "--set", once)
     log = (folder / "treadle.log").read_text()
-    assert "to train on, 0 held out" in log and "hunter2" not in log
+    assert "1 task to train on, 0 held out" in log and "hunter2" not in log
     found = sections(treadle("report", folder).stdout)
     assert "RunError: episodes keep failing: OSError: [secret]" in found["Recent log"][0]
     assert "failed: OSError" in found["Episode"][0]
