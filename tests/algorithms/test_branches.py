@@ -80,6 +80,12 @@ def test_a_start_that_leads_to_passes_is_credited_although_its_episode_failed():
     assert found == [[0.5, 0, -0.5], [-0.5], [0.5], [0.5]]
 
 
+def test_the_positive_loss_covers_the_prefix_of_a_branch_that_passed():
+    group = [member(1, 0, 3), member(2, 1, 3, 1, 2)]
+    found = Estimator(AlgorithmSettings(advantage="none", positive_loss=2))(group)
+    assert found == [[2, 2, 0], [2]]
+
+
 def test_a_prefix_counts_in_the_length_penalty_and_not_in_echo():
     settings = AlgorithmSettings(advantage="centered", length_penalty=1, tool_output_loss=1)
     group = Group(1, "t", [member(1, 0, 4), member(2, 0, 4, 1, 2)], 0)

@@ -47,11 +47,9 @@ class Estimator:
         found: dict[int, list[float]] = {}
         for places in comparable(episodes):
             found.update(zip(places, self._compare([episodes[n] for n in places]), strict=True))
-        credited = credit_origins(episodes, [found[n] for n in range(len(episodes))])
-        return [
-            [advantage + self._settings.positive_loss * is_positive(episode) for advantage in each]
-            for episode, each in zip(episodes, credited, strict=True)
-        ]
+        bonuses = (self._settings.positive_loss * is_positive(episode) for episode in episodes)
+        own = [[advantage + bonus for advantage in found[n]] for n, bonus in enumerate(bonuses)]
+        return credit_origins(episodes, own)
 
     def _compare(self, episodes: Sequence[Member]) -> list[list[float]]:
         scores = [shaped(self._settings, episode) for episode in episodes]
