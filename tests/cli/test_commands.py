@@ -79,6 +79,16 @@ def test_one_of_a_thing_is_singular(tmp_path, tiny, treadle):
     assert shorten("abc", 2) == "a\n[1 character left out]\nc"
 
 
+def test_status_tells_apart_evaluations_that_sampled_differently(tmp_path, tiny, treadle):
+    command = "eval", letters_config(tmp_path, tiny), "--run", tmp_path / "run"
+    treadle(*command)
+    assert "temperature" not in treadle("status", tmp_path / "run").output
+    treadle(*command, "--set", "eval.temperature=0.5", "--set", "eval.samples=2")
+    said = " ".join(treadle("status", tmp_path / "run").output.split())
+    assert "1 episode a task at temperature 1 " in said
+    assert "2 episodes a task at temperature 0.5" in said
+
+
 def test_config_prints_utf8_in_any_locale():
     env = {**os.environ, "PYTHONIOENCODING": "ascii"}
     result = cli(

@@ -76,8 +76,9 @@ def status(run: Status) -> None:
     out.print(plain(f"{model}, step {run.step}{', finished' if run.finished else ''}"))
     for step in run.steps[-5:]:
         out.print(step_line(step.step, step.metrics))
+    mixed = len(set(map(_method, run.evals))) > 1
     for result in run.evals:
-        out.print(held_out_line(result))
+        out.print(held_out_line(result) + (f"; {_method(result)}" if mixed else ""))
     if run.evals:
         _by_label(run.evals[-1])
     for change in run.changes:
@@ -151,6 +152,10 @@ def _by_label(result: Evaluation) -> None:
             f"({low:.0%} to {high:.0%})"
         )
         out.print(plain(f"{line}, mean reward {reward:.3g}" if _is_dense(result) else line))
+
+
+def _method(result: Evaluation) -> str:
+    return f"{plural(result.samples, 'episode')} a task at temperature {result.temperature:g}"
 
 
 def _failures(result: Evaluation) -> str:
