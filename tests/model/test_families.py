@@ -23,7 +23,7 @@ from treadle.model.local import LocalModel
 from treadle.trainer.settings import TrainSettings
 from treadle.trainer.trainer import Trainer
 
-FLOAT32 = EngineSettings(device="cpu", dtype="float32", cache_mb=8)
+FLOAT32 = EngineSettings(dtype="float32", cache_mb=8)
 PROMPT = random.Random(0).choices(range(1, 256), k=4 * WINDOW + 7)
 
 
@@ -71,7 +71,7 @@ async def test_sampler_and_trainer_equal_transformers_past_the_window(family):
         assert metrics["computed_tokens"] < len(PROMPT) + 4 * (WINDOW + 10)
         for name, weight in model.module.named_parameters():
             if (gradient := expected[name].grad) is not None:
-                assert (weight.grad - gradient).norm() <= 2e-3 * gradient.norm() + 1e-6, name
+                assert (weight.grad.cpu() - gradient).norm() <= 2e-3 * gradient.norm() + 1e-6, name
 
 
 @pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
@@ -92,7 +92,8 @@ async def test_a_checkpoint_reloads_as_the_class_that_it_began_as(family, tmp_pa
         assert saved["architectures"] == began["architectures"]
         assert (tmp_path / "preprocessor_config.json").exists() == (kind in VISION)
         loaded = load_plainly(tmp_path, kind)
-        assert all(t.equal(model.module.state_dict()[k]) for k, t in loaded.state_dict().items())
+        trained = model.module.state_dict()
+        assert all(t.equal(trained[k].cpu()) for k, t in loaded.state_dict().items())
     else:
         loaded = peft.PeftModel.from_pretrained(load_plainly(folder, kind), tmp_path)
     assert after != pytest.approx(before, abs=1e-2)
@@ -102,7 +103,7 @@ async def test_a_checkpoint_reloads_as_the_class_that_it_began_as(family, tmp_pa
 async def test_a_hybrid_model_stays_exact_when_its_states_outgrow_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("treadle.engines.local.batch.PREFILL_CHUNK", 20)
     folder = save_family(tmp_path, "qwen3_next", linear_key_head_dim=64, linear_value_head_dim=32)
-    settings = EngineSettings(device="cpu", dtype="float32", cache_mb=1)
+    settings = EngineSettings(dtype="float32", cache_mb=1)
     engine = LocalEngine(LocalModel(str(folder), settings), settings, str)
     prompts = [PROMPT[:length] for length in (1, 2, 3, 21, 22, 40, 41, 1, 70, 70, 22)]
     paths = await asyncio.gather(*(episode(engine, *case) for case in enumerate(prompts)))
@@ -144,7 +145,7 @@ def test_running_out_of_memory_in_the_probe_is_not_taken_for_an_odd_model(tiny, 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5", "gpt_oss", "granitemoehybrid"])
 async def test_in_bfloat16_a_model_passes_the_probe_and_the_two_sides_agree(tmp_path, kind):
-    settings = EngineSettings(device="cpu", dtype="bfloat16", cache_mb=8)
+    settings = EngineSettings(dtype="bfloat16", cache_mb=8)
     model = LocalModel(str(save_family(tmp_path, kind, initializer_range=0.05)), settings)
     engine = LocalEngine(model, settings, str)
     examples = [Example(await episode(engine, seed), 1.0) for seed in range(2)]
@@ -165,7 +166,7 @@ def test_weights_in_fp8_are_dequantised_and_saved_so(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
 
     model = LocalModel(str(folder), FLOAT32)
-    assert model.module.get_parameter(name).equal(tensors[name].float() / 2)
+    assert model.module.get_parameter(name).cpu().equal(tensors[name].float() / 2)
     weights.save_weights(model, byte_tokenizer(), tmp_path / "saved")
     assert "quant" not in (tmp_path / "saved/config.json").read_text()
     assert load_file(tmp_path / "saved/model.safetensors")[name].equal(tensors[name].float() / 2)
@@ -179,7 +180,8 @@ def test_frequencies_that_depend_on_the_longest_sequence_bound_the_context(tmp_p
 
 
 async def train_under_a_cap(folder, tokens, megabytes):
-    trainer = Trainer(LocalModel(str(folder), FLOAT32), None, TrainSettings(), 0)
+    model = LocalModel(str(folder), EngineSettings(device="cpu", dtype="float32"))
+    trainer = Trainer(model, None, TrainSettings(), 0)
 
     def step(length):
         ids = random.Random(0).choices(range(256), k=length)

@@ -1,6 +1,7 @@
-"""The kernels for token trees against the dense result. FlexAttention runs uncompiled."""
+"""The kernels for token trees against the dense result. Only a GPU compiles FlexAttention."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -38,7 +39,9 @@ def visible(depths, ancestors, window):
 
 
 def dense(mask, query, key, value, options):
-    key, value = (states.repeat_interleave(2, 1) for states in (key, value))
+    key, value = (
+        states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value)
+    )
     scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
@@ -60,15 +63,15 @@ def test_flex_skips_only_hidden_tiles_and_leaves_unmasked_only_visible_ones(seed
         chosen = torch.zeros_like(listed).scatter(-1, columns.long(), listed)[0, 0]
         return chosen.repeat_interleave(128, 0).repeat_interleave(128, 1)
 
-    partial = tiles(mask.kv_num_blocks, mask.kv_indices)
+    masked = tiles(mask.kv_num_blocks, mask.kv_indices)
     full = tiles(mask.full_kv_num_blocks, mask.full_kv_indices)
     queries, keys = map(torch.arange, full.shape)
-    seen = full | partial & mask.mask_mod(0, 0, queries[:, None], keys)
+    seen = full | masked & mask.mask_mod(0, 0, queries[:, None], keys)
     assert seen[: len(rows), :1400].equal(expected[skip:])
     assert not seen[:, 1400:].any()
-    assert not (full & partial).any()
+    assert not (full & masked).any()
     needed = seen.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).any(3).any(1)
-    assert (full | partial).sum() <= 1.25 * needed.sum() * 128**2
+    assert (full | masked).sum() <= 1.25 * needed.sum() * 128**2
 
 
 @pytest.mark.parametrize("kernel", ["blocks", pytest.param("flex", marks=pytest.mark.slow)])
@@ -95,3 +98,40 @@ def test_a_kernel_gives_the_dense_result_and_gradient(monkeypatch, kernel):
             for out in (attend(*states, options), dense(mask, *states, options))
         )
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("heads", "widths", "window", "extra"),
+    [
+        ((9, 3), (64, 64), None, None),  # SmolLM2
+        ((14, 2), (128, 128), None, None),  # Qwen2.5
+        ((4, 4), (96, 96), None, None),  # Phi-3
+        ((4, 4), (192, 128), None, None),  # DeepSeek
+        ((8, 1), (64, 64), WINDOWS[1], "sinks"),  # gpt-oss
+        ((4, 2), (256, 256), WINDOWS[1], "softcap"),  # Gemma 2
+        ((5, 1), (128, 128), WINDOWS[2], None),  # Llama 4
+    ],
+)
+def test_compiled_flex_gives_the_dense_result_at_every_length(dtype, heads, widths, window, extra):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    # The first length gets a kernel of its own. The last has only one tile of queries.
+    for seed, (size, skip) in enumerate([(600, 0), (1400, 0), (2100, 300), (900, 850)]):
+        depths, ends, ancestors = (column.cuda() for column in random_tree(seed, size))
+        shapes = [(size - skip, heads[0], widths[0]), *((size, heads[1], w) for w in widths)]
+        inputs = [torch.randn(shape).to("cuda", dtype) for shape in (*shapes, heads[0])]
+        mask, results = visible(depths, ancestors, window)[skip:], []
+        for attend, its_dtype in (
+            (TreeKernel(depths, ends, skip), dtype),
+            (partial(dense, mask), torch.float64),
+        ):
+            *states, sinks = (t.detach().to(its_dtype).requires_grad_() for t in inputs)
+            extras = {"sinks": {"sinks": sinks}, "softcap": {"softcap": 1.5}}.get(extra, {})
+            out = attend(*states, Options(widths[0] ** -0.5, window, **extras))
+            grads = torch.autograd.grad(out.sin().sum(), [*states, sinks], materialize_grads=True)
+            results.append((out, *grads))
+        tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).norm() <= tolerance * expected.norm(), (size, skip)

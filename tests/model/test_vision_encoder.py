@@ -118,7 +118,7 @@ async def test_sampler_and_trainer_see_what_the_plain_model_sees(kind, tmp_path)
     trained = {n: p for n, p in model.module.named_parameters() if p.requires_grad}
     assert not any("vis" in name or "connector" in name or "project" in name for name in trained)
     for name, parameter in trained.items():
-        torch.testing.assert_close(parameter.grad, expected[name].grad, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(parameter.grad.cpu(), expected[name].grad, rtol=1e-3, atol=1e-4)
 
 
 async def test_a_sampled_placeholder_is_an_ordinary_token(tmp_path):

@@ -142,7 +142,7 @@ async def test_a_prompt_is_computed_once_for_episodes_that_each_fill_a_pass(tiny
         trainer = Trainer(LocalModel(str(tiny), FLOAT32), None, settings, 0)
         torch.manual_seed(0)
         for weight in trainer.model.module.parameters():
-            weight.data += 0.05 * weight.requires_grad * torch.randn(weight.shape)
+            weight.data += 0.05 * weight.requires_grad * torch.randn_like(weight)
         return await trainer.accumulate(groups, 0.3), gradient(trainer.model.module)
 
     (found, ours), (expected, whole) = await accumulate(1), await accumulate(9999)
