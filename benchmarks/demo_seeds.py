@@ -1,6 +1,6 @@
 """Runs the demo once for each seed, and prints what it learned and the time and memory it took.
 
-python benchmarks/demo_seeds.py [SEED...] [--jobs N] [--dir FOLDER]
+python benchmarks/demo_seeds.py [SEED...] [--jobs N] [--dir FOLDER] [--config FILE]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -32,10 +33,10 @@ def resident(process: psutil.Process) -> int:
     return total
 
 
-def measure(seed: str, folder: Path) -> dict:
+def measure(verb: list[str], seed: str, folder: Path) -> dict:
     """Returns the last evaluation."""
     started, peak, cpu = time.monotonic(), 0, 0.0
-    command = [TREADLE, "demo", "--run", folder, "--set", f"seed={seed}"]
+    command = [TREADLE, *verb, "--run", folder, "--set", f"seed={seed}"]
     demo = psutil.Popen(command, stdout=sys.stderr)
     while demo.poll() is None:
         peak, cpu = max(peak, resident(demo)), sum(demo.cpu_times()[:2])
@@ -61,12 +62,14 @@ def main() -> None:
     parser.add_argument("seeds", nargs="*", default=list(map(str, range(8))))
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
     parser.add_argument("--dir", type=Path, help="keeps the runs")
+    parser.add_argument("--config", help="to train in the demo's place")
     asked = parser.parse_args()
+    verb = ["train", asked.config] if asked.config else ["demo"]
     if asked.jobs > 1:
         os.environ["OMP_NUM_THREADS"] = str(max(psutil.cpu_count(logical=False) // asked.jobs, 1))
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(asked.jobs) as pool:
         folders = [(asked.dir or Path(temporary)) / seed for seed in asked.seeds]
-        ends = list(pool.map(measure, asked.seeds, folders))
+        ends = list(pool.map(partial(measure, verb), asked.seeds, folders))
     rates, cut_off = [end["pass_rate"] for end in ends], [end["metrics"]["cut_off"] for end in ends]
     print(
         f"lowest {min(rates):.1%}, median {median(rates):.1%}, at most {max(cut_off):.1%} cut off"
