@@ -54,7 +54,12 @@ WARM_UP = {
     "train.steps": 5,
     "eval.every": None,
 }
-ARMS = {"grpo": {}, "gigpo": {"train.advantage": "gigpo"}, "branching": {"train.branches": 4}}
+ARMS = {
+    "grpo": {},
+    "gigpo": {"train.advantage": "gigpo"},
+    "branching": {"train.branches": 4},
+    "successes": {"train.branches": 4, "train.branch_from": "success"},
+}
 
 SYSTEM = {"role": "system", "content": "Reply with one bash command."}
 LIST = "cd ~ && find . -mindepth 1 -type d -printf '%p/\\n'; grep -r '' .; find . -type f -empty"
@@ -175,7 +180,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--target", type=float, default=0.6)
-    parser.add_argument("--steps", type=int, default=16, help="the most that a run takes")
+    parser.add_argument("--steps", type=int, default=32, help="the most that a run takes")
     parser.add_argument("--threads", default="1")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = options.threads  # torch is yet to be imported.
