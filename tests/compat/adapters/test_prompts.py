@@ -221,6 +221,7 @@ async def test_a_verl_folder_is_scored_and_split_as_it_is(load, mine, tmp_path):
     assert names_in(mine)["seen"] == [("other", reply, "10", extra)]
 
 
+@pytest.mark.slow
 async def test_verl_s_own_scorers_give_what_they_give_in_verl(load, gyms, tmp_path, monkeypatch):
     """Their package's `__init__` imports Ray and tensordict, so it is left out."""
     folder = next((ROOT / gyms).glob("lib/*/site-packages/verl"))
